@@ -1,0 +1,53 @@
+PYTHON ?= python3
+# The version that the tests are developed on. Any torch from 2.11 on is supported.
+TORCH ?= torch==2.13.0
+BENCH ?= checkpoint placement training
+BIN := .venv/bin
+
+.PHONY: demo test lint unit e2e test-gpu bench cluster-up cluster-down generate
+
+demo: .venv/.dev
+	$(BIN)/python -m e2e demo
+
+test: lint unit e2e
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: .venv/.dev
+	$(BIN)/pytest tests -m "not gpu"
+
+e2e: .venv/.dev
+	$(BIN)/pytest e2e -v --durations=10
+
+test-gpu: .venv/.bench
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device')"
+	$(BIN)/pytest tests -m gpu
+	$(BIN)/python -m benchmarks.checkpoint --device cuda
+
+bench: .venv/.bench
+	@missed=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
+
+cluster-up: .venv/.dev
+	$(BIN)/python -m e2e up
+
+cluster-down: .venv/.dev
+	$(BIN)/python -m e2e down
+
+# Files that are generated from Python. A test fails when one is out of date.
+generate: .venv/.dev
+	$(BIN)/python -m tools.generate
+
+.venv/.dev: pyproject.toml
+	@echo "Installing Drawbar and its tools into .venv (a few minutes the first time)"
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	@touch $@

@@ -1,0 +1,3 @@
+from drawbar_cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The operator: pure placement and lifecycle, with Kubernetes and the agents at the edges."""
