@@ -1,0 +1,1 @@
+"""Real Kubernetes for tests, benchmarks and the demo. See docs/testing.md."""
