@@ -13,7 +13,7 @@ Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 
 class StatusModel(Model):
     # A newer operator may have written fields that this one does not know.
-    model_config = ConfigDict(extra="ignore")
+    model_config = ConfigDict(extra="ignore", frozen=False)
 
 
 class Condition(StatusModel):
@@ -117,47 +117,66 @@ class AvoidedNode(StatusModel):
     """When the job may use it again."""
 
 
-class PendingBarrier(StatusModel):
-    """A checkpoint barrier that was asked for and has not ended."""
+class Straggler(StatusModel):
+    worker: int
+    """The slow worker."""
+    node: str
+    """Its node."""
+    slowdown: float
+    """Its compute time per step, over the median of the other workers'."""
 
-    id: str
-    stop: bool
+
+class Stop(StatusModel):
+    """A planned stop whose barrier has not ended."""
+
     reason: str
-    message: str = ""
+    message: str
     since: float
-    request: str | None = None
     worker: int | None = None
     node: str | None = None
-    give_up: list[str] = Field(default=[])
+    give_up: list[str] = Field(default=[])  # pods to retire once it has
+
+
+class SlowWorker(StatusModel):
+    worker: int
+    since: float
+    since_step: int
 
 
 class ActiveAttempt(StatusModel):
     """The attempt whose ranks should be running."""
 
-    members: list[str]
+    members: list[str]  # pod ids, by worker index
     revision: str
     master_addr: str = ""
     master_port: int = 0
     since: float
+    resumed: bool = False
     running: bool = False
+    request: str | None = None  # the checkpoint request that the ranks are being asked
+    stop: Stop | None = None
+    halting_since: float | None = None
+    slow: SlowWorker | None = None
 
 
 class Control(StatusModel):
     active: ActiveAttempt | None = None
-    barrier: PendingBarrier | None = None
-    barriers: int = 0
+    sized_for: str = ""  # the revision for which the number of workers was chosen
     answered_request: str | None = None
-    # Pods that the job must not use again, until they are seen to be going.
-    give_up: list[str] = Field(default=[])
+    requests: int = 0
+    retired: list[str] = Field(default=[])  # pods that the job is done with, until they are seen to go
     consecutive_failures: int = 0
-    # The nodes where the latest failures began.
-    suspects: list[str] = Field(default=[])
+    failed_on: list[str] = Field(default=[])  # the nodes where the latest of those failures began
+    suspect: str | None = None  # a node to leave if there is room elsewhere
+    moved_at: float = 0  # when a straggler was last moved
     not_before: float = 0
     interrupted_at: float | None = None
     phase_since: float = 0
-    # Time since the first start, by what it went into.
-    seconds: dict[str, float] = Field(default={})
-    queued_seconds: float = 0
+    seconds: dict[str, float] = Field(default={})  # in each phase since the first start
+    queued_seconds: float = 0  # also before it
+    kept_seconds: float = 0
+    saving_seconds: float = 0  # of the current attempt
+    earlier_saving_seconds: float = 0
 
 
 class JobStatus(StatusModel):
@@ -192,6 +211,8 @@ class JobStatus(StatusModel):
     """What ended the last attempt that did not succeed."""
     avoided_nodes: list[AvoidedNode] = Field(default=[])
     """Nodes that the job keeps away from for now."""
+    straggler: Straggler | None = None
+    """A worker that has been slower than the others for a while."""
     control: Control = Control()
     """The operator's own memory of the job. Not part of the API."""
 
