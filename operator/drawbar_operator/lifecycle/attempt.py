@@ -1,0 +1,147 @@
+"""Starts an attempt, watches it, and ends it."""
+
+from drawbar_api.status import ActiveAttempt, Interruption
+from drawbar_api.units import format_duration, format_time, parse_duration
+from drawbar_operator.lifecycle import failures, nodes, progress, requests, stops, stragglers
+from drawbar_operator.lifecycle.causes import Cause, Member, first_cause, roll_call
+from drawbar_operator.lifecycle.draft import Draft
+from drawbar_operator.lifecycle.model import Pod, Problem
+
+# Ranks that outlive SIGKILL for this long are stuck in the kernel, and their pod is replaced.
+_HALT_SECONDS = 60
+_MAX_REASONS = 32
+
+
+def start(draft: Draft, workers: list[Pod]) -> None:
+    status, leader = draft.status, workers[0]
+    status.attempt += 1
+    status.resumed_from = None
+    if status.start_time is None:
+        draft.close_period()
+        status.start_time = format_time(draft.now)
+    draft.control.active = ActiveAttempt(
+        members=[pod.id for pod in workers],
+        revision=draft.revision,
+        master_addr=leader.ip,
+        master_port=leader.report.port if leader.report else 0,
+        since=draft.now,
+    )
+    draft.note("Started", f"Attempt {status.attempt} started on {len(workers)} worker(s)")
+    _describe(draft, draft.control.active)
+
+
+def watch(draft: Draft, active: ActiveAttempt) -> None:
+    members = roll_call(draft, stopping=active.stop is not None)
+    fates = {member.fate for member in members}
+    if fates == {"Succeeded"}:
+        _close(draft)
+        draft.enter("Succeeded", Problem("Completed", ""))
+        draft.note("Succeeded", "Every worker finished")
+        return
+    requests.collect_answer(draft, active)
+    broken = bool(fates & {"Failed", "Halted", "Lost"})
+    if active.stop is None:
+        stops.begin_if_due(draft, active, members, broken)
+    planned = stops.cause_of(active.stop) if active.stop else None
+
+    if broken and active.halting_since is None:
+        active.halting_since = draft.now
+    if active.halting_since is not None:
+        _halt(draft, active.halting_since, members, planned)
+    elif active.stop and planned:
+        grace = parse_duration(draft.spec.recovery.grace_period)
+        if not fates & {"Pending", "Running"}:
+            _end(draft, members, planned)
+        elif draft.now - active.stop.since > grace:
+            message = f"The ranks did not stop within {format_duration(grace)}, and are killed"
+            draft.note("GracePeriodExceeded", message, warning=True)
+            _end(draft, members, planned)
+        else:
+            stops.carry_on(draft, active.stop)
+    else:
+        _describe(draft, active)
+        requests.ask_if_due(draft, active)
+        stragglers.watch(draft, active)
+        failures.forgive_after_long_run(draft, active)
+
+
+def _halt(draft: Draft, since: float, members: list[Member], planned: Cause | None) -> None:
+    """Hears every agent out before it names a cause: the first to report is often only a victim."""
+    cause = first_cause(draft, members, planned)
+    running = [member.pod for member in members if member.pod and member.fate == "Running"]
+    certain = any(member.fate == "Lost" for member in members) or not draft.has_agents
+    if running and not certain:
+        if draft.now - max(since, draft.world.listening_since) <= _HALT_SECONDS:
+            draft.hung = any(member.failure and member.failure.reason == "Hang" for member in members)
+            return
+        draft.retire(*running)
+    _end(draft, members, cause)
+
+
+def _end(draft: Draft, members: list[Member], cause: Cause) -> None:
+    stop = draft.control.active.stop if draft.control.active else None
+    _close(draft)
+    for member in members:
+        if member.pod and member.silent:
+            draft.retire(member.pod)
+            nodes.avoid_lost(draft, member.pod.node)
+    if stop:
+        draft.retire(*(draft.pods[id] for id in stop.give_up if id in draft.pods))
+    interrupt(draft, cause)
+    if not draft.status.finished:
+        # Their exits are accounted for. Those of a job that failed stay, for their logs.
+        draft.retire(*(m.pod for m in members if m.pod and (m.pod.exit or not draft.has_agents)))
+
+
+def _close(draft: Draft) -> None:
+    control = draft.control
+    control.active = draft.status.straggler = None
+    control.earlier_saving_seconds += control.saving_seconds
+    control.saving_seconds = 0
+    if draft.status.progress:
+        draft.status.progress.tokens_per_second = None
+
+
+def interrupt(draft: Draft, cause: Cause) -> None:
+    """Records why training stopped, or could not start, and what that costs the job."""
+    status, restarts = draft.status, draft.status.restarts
+    status.last_interruption = Interruption(
+        time=format_time(draft.now),
+        reason=cause.reason,
+        message=cause.message,
+        log_tail=cause.log_tail,
+        worker=cause.worker,
+        node=cause.node,
+        exit_code=cause.exit_code,
+    )
+    progress.count_lost_steps(draft)
+    if draft.control.interrupted_at is None:
+        draft.control.interrupted_at = draft.now
+    # Scripts choose the reasons of their fatal errors, and each reason is a series in the metrics.
+    known = cause.reason in restarts.reasons or len(restarts.reasons) < _MAX_REASONS
+    reason = cause.reason if known else "Other"
+    restarts.reasons[reason] = restarts.reasons.get(reason, 0) + 1
+    draft.note(cause.reason, f"Training was interrupted: {cause.message}", warning=cause.own_fault)
+    draft.enter("Recovering", Problem(cause.reason, cause.message))
+    if cause.own_fault:
+        restarts.failures += 1
+        failures.spend_budget(draft, cause)
+    else:
+        restarts.disruptions += 1
+
+
+def _describe(draft: Draft, active: ActiveAttempt) -> None:
+    reports = [draft.report_of(pod) for pod in draft.members()]
+    heard = [report for report in reports if report]
+    if not active.running:
+        reports_steps = draft.spec.train or draft.status.progress or any(r.uses_run for r in heard)
+        under_way = len(heard) == len(reports) and (active.resumed or not reports_steps)
+        active.running = under_way or not draft.has_agents
+        if active.running and not reports_steps:
+            draft.control.interrupted_at = None
+    if active.running:
+        draft.enter("Running")
+        return
+    activity = next((report.activity for report in heard if report.activity), "starting the ranks")
+    phase = "Starting" if draft.control.interrupted_at is None else "Recovering"
+    draft.enter(phase, Problem("StartingRanks", f"attempt {draft.status.attempt}: {activity}"))

@@ -1,0 +1,111 @@
+"""Retires pods that are outside any attempt and will never be fit for one."""
+
+from drawbar_api.units import format_duration, parse_duration
+from drawbar_operator.lifecycle import attempt, nodes
+from drawbar_operator.lifecycle.causes import Cause, failure_cause, failure_of, where
+from drawbar_operator.lifecycle.draft import Draft
+from drawbar_operator.lifecycle.model import Pod
+from drawbar_operator.lifecycle.silence import dead_idlers
+from drawbar_operator.orders import program
+
+# The scheduler's view of a pod that has just left may lag behind ours.
+_UNSCHEDULABLE_SECONDS = 5
+
+
+def unready(draft: Draft, pods: list[Pod]) -> list[Pod]:
+    """Those that could not start ranks at once."""
+    if not draft.has_agents:
+        return [pod for pod in pods if not pod.started]
+    revision = program(draft.spec).revision
+    return [p for p in pods if not (p.connected and p.ip and p.report and p.report.prepared == revision)]
+
+
+def clear_away(draft: Draft, pods: list[Pod]) -> None:
+    draft.retire(*(pod for pod in pods if pod.node_fault or pod.revision != draft.pod_revision))
+    for pod in dead_idlers(draft, pods):
+        draft.retire(pod)
+        nodes.avoid_lost(draft, pod.node)
+    crashed = []
+    for pod in pods:
+        if pod.id in draft.retired:
+            continue
+        if pod.exit and pod.exit.rejected:
+            crowded = pod.exit.reason.startswith("OutOf")
+            _turned_away(draft, pod, f"{pod.exit.reason}: {pod.exit.message}", crowded)
+        elif pod.exit and (draft.has_agents or not pod.started):
+            crashed.append(pod)
+        elif _is_unschedulable(draft, pod) and pod.waiting:
+            _turned_away(draft, pod, pod.waiting.message, crowded=True)
+    if crashed:
+        _account_for_crash(draft, crashed)
+    _time_out(draft, [pod for pod in pods if pod.id not in draft.retired])
+
+
+def _is_unschedulable(draft: Draft, pod: Pod) -> bool:
+    refused = pod.waiting is not None and pod.waiting.reason == "Unschedulable"
+    return refused and draft.now - pod.created > _UNSCHEDULABLE_SECONDS
+
+
+def _turned_away(draft: Draft, pod: Pod, message: str, crowded: bool) -> None:
+    reason = "Unschedulable" if crowded else "PodRejected"
+    draft.note(reason, f"{pod.node} did not take {pod.name}: {message}", warning=True)
+    nodes.avoid(draft, pod.node, reason, nodes.CROWDED_SECONDS if crowded else nodes.REJECTING_SECONDS)
+    draft.retire(pod)
+    if pod.index is not None and draft.control.active is None and draft.control.interrupted_at is None:
+        # A new gang has no warm processes to lose, and may be better placed as a whole.
+        draft.retire(*draft.held())
+
+
+def _is_extra(draft: Draft, pod: Pod) -> bool:
+    """The job can train without it, so its troubles spend no budget."""
+    return pod.index is None or draft.control.active is not None
+
+
+def _account_for_crash(draft: Draft, crashed: list[Pod]) -> None:
+    needed = [pod for pod in crashed if not _is_extra(draft, pod)]
+    # A worker whose death ended the last attempt has been counted for that.
+    fresh = [pod for pod in needed if draft.report_of(pod) is None]
+    if fresh and (exit := fresh[0].exit):
+        attempt.interrupt(draft, failure_cause(fresh[0].index, fresh[0], failure_of(exit)))
+        if draft.status.finished:
+            return
+        # Peers with the same fault are about to crash too, and must not be counted one by one.
+        draft.retire(*(pod for pod in draft.held() if pod.report is None))
+    for pod in crashed:
+        draft.retire(pod)
+        if _is_extra(draft, pod):
+            nodes.avoid(draft, pod.node, "PodFailed", nodes.CROWDED_SECONDS)
+
+
+def _time_out(draft: Draft, pods: list[Pod]) -> None:
+    limit = parse_duration(draft.spec.recovery.start_timeout)
+    # An agent that was ready before gets the time afresh, to reconnect or to import a new program.
+    restarted = max(draft.world.listening_since, draft.control.phase_since)
+
+    def since(pod: Pod) -> float:
+        return max(pod.created, restarted) if pod.started else pod.created
+
+    late = [pod for pod in unready(draft, pods) if draft.now - since(pod) > limit]
+    if not late or draft.status.finished:
+        return
+    needed = [pod for pod in pods if not _is_extra(draft, pod)]
+    # If no worker at all came up, the fault is not with their nodes.
+    hopeless = bool(needed) and len(unready(draft, needed)) == len(needed)
+    if first := next((pod for pod in late if not _is_extra(draft, pod)), None):
+        message = f"not ready within {format_duration(limit)}: {why_unready(first)}"
+        cause = Cause("StartTimeout", message, True, hopeless, first.index, first.node)
+        attempt.interrupt(draft, cause)
+    draft.retire(*late)
+    if not hopeless:
+        for pod in late:
+            nodes.avoid(draft, pod.node, "StartTimeout", nodes.REJECTING_SECONDS)
+
+
+def why_unready(pod: Pod) -> str:
+    if pod.waiting:
+        detail = ": ".join(filter(None, [pod.waiting.reason, pod.waiting.message]))
+    elif not pod.started:
+        detail = "its container is starting" if pod.bound else "it is being scheduled"
+    else:
+        detail = "its agent is importing" if pod.connected else "its agent has not reached the operator"
+    return f"{where(pod.index, pod)}: {detail}"

@@ -1,0 +1,83 @@
+"""Puts the job's state into words: the conditions, and the message that `kubectl get` shows."""
+
+from drawbar_api.status import Condition
+from drawbar_api.units import format_time
+from drawbar_operator.lifecycle import stragglers
+from drawbar_operator.lifecycle.draft import Draft
+from drawbar_operator.lifecycle.model import Problem
+
+_MAX_MESSAGE = 1024
+_TRAINING = Problem("Training", "")
+
+
+def printable(text: str) -> str:
+    """One line that is safe on a terminal, since much of it comes from users' programs."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[: 2 * _MAX_MESSAGE]).split())
+    return line if len(line) <= _MAX_MESSAGE else line[: _MAX_MESSAGE - 1] + "…"
+
+
+def update(draft: Draft) -> None:
+    status = draft.status
+    phase, known = status.phase, status.condition("Running")
+    why = draft.why or (Problem(known.reason, known.message) if known and phase != "Running" else _TRAINING)
+    if phase in ("Queued", "Suspended") or status.placement is None:
+        _set(draft, "Placed", False, why)
+    else:
+        _set(draft, "Placed", True, Problem("Placed", _size(draft, status.placement.workers)))
+    _set(draft, "Running", phase == "Running", why)
+    for kind in ("Suspended", "Succeeded", "Failed"):
+        if phase == kind or status.condition(kind):
+            _set(draft, kind, phase == kind, why if phase == kind else Problem(f"Not{kind}", ""))
+
+    straggler = stragglers.describe(status.straggler) if status.straggler else ""
+    if straggler or status.condition("Straggler"):
+        _set(draft, "Straggler", bool(straggler), Problem("SlowWorker" if straggler else "Even", straggler))
+    saving = _update_checkpointing(draft)
+    warning = draft.warning or saving or straggler
+    status.message = printable(why.message or (warning if phase == "Running" else ""))
+
+    if last := status.last_interruption:
+        last.message = printable(last.message)
+        if last.log_tail and not last.log_tail.replace("\n", "").isprintable():
+            last.log_tail = "".join(c if c.isprintable() or c == "\n" else " " for c in last.log_tail)
+    draft.events = [type(e)(e.reason, printable(e.message), e.warning) for e in draft.events]
+
+
+def _size(draft: Draft, workers: int) -> str:
+    return f"{workers} of {draft.spec.workers.count} workers"
+
+
+def _update_checkpointing(draft: Draft) -> str:
+    """Returns a warning, if there is one."""
+    known = draft.status.condition("Checkpointing")
+    reports = [report for report in map(draft.report_of, draft.members()) if report]
+    if draft.spec.checkpoint is None:
+        state = Problem("NotConfigured", "nothing is saved: the job has no spec.checkpoint")
+    elif error := next((report.save_error for report in reports if report.save_error), None):
+        state = Problem("SaveFailed", f"the last save failed: {error}")
+        if known is None or known.reason != state.reason:
+            draft.note(state.reason, state.message, warning=True)
+    elif known and known.reason == "SaveFailed" and not any(report.commit for report in reports):
+        state = Problem(known.reason, known.message)
+    else:
+        state = Problem("Configured", "")
+    _set(draft, "Checkpointing", state.reason == "Configured", state)
+    return state.message
+
+
+def _set(draft: Draft, kind: str, holds: bool, why: Problem) -> None:
+    known = draft.status.condition(kind)
+    condition = Condition(
+        type=kind,
+        status="True" if holds else "False",
+        reason=why.reason,
+        message=printable(why.message),
+        last_transition_time=format_time(draft.now),
+        observed_generation=draft.job.metadata.generation,
+    )
+    if known is None:
+        draft.status.conditions.append(condition)
+        return
+    if known.status == condition.status:
+        condition.last_transition_time = known.last_transition_time
+    draft.status.conditions[draft.status.conditions.index(known)] = condition
