@@ -1,0 +1,54 @@
+"""The room that a pod takes, whoever owns it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from drawbar_api.names import GROUP, KIND
+from drawbar_api.units import parse_time
+from drawbar_operator.placement.resources import Resources, pod_requests
+from drawbar_operator.pods import pinned_node
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    namespace: str
+    name: str
+    node: str
+    resources: Resources
+    # The UID of the TrainingJob that owns the pod.
+    job: str | None = None
+    # When a terminating pod's grace ends.
+    gone_by: float | None = None
+
+
+def read_pod(raw: Mapping[str, Any]) -> Usage | None:
+    """None for a pod that takes no room, or that cannot be understood."""
+    try:
+        return parse_pod(raw)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        return None
+
+
+def parse_pod(raw: Mapping[str, Any]) -> Usage | None:
+    metadata, spec = raw["metadata"], raw["spec"]
+    if (raw.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
+        return None
+    owners = metadata.get("ownerReferences") or ()
+    job = next((owner["uid"] for owner in owners if _is_job(owner)), None)
+    node = spec.get("nodeName") or (job and pinned_node(dict(raw)))
+    if not node:
+        return None
+    deleted = metadata.get("deletionTimestamp")
+    return Usage(
+        namespace=metadata.get("namespace") or "default",
+        name=metadata["name"],
+        node=node,
+        resources=pod_requests(spec),
+        job=job,
+        gone_by=parse_time(deleted) if deleted else None,
+    )
+
+
+def _is_job(owner: Mapping[str, Any]) -> bool:
+    return owner.get("kind") == KIND and owner.get("apiVersion", "").startswith(f"{GROUP}/")
