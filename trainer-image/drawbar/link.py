@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import os
 import select
+import signal
 import socket
 import threading
 import time
@@ -21,6 +22,7 @@ from drawbar_api import wire
 
 LINK_ENV = "DRAWBAR_LINK"
 STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL: the rank stopped as planned, with training unfinished
+STACKS_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2  # logs stacks
 SAMPLE_SECONDS = 0.25
 MAX_LINE_BYTES = 64 * 1024
 
@@ -83,7 +85,7 @@ class Link:
         self.state = RankState()
         self.orders = Orders()
         self.beats = 0  # of this rank's own work
-        self.on_orders: Callable[[], None] = lambda: None
+        self.peer_beats = 0
         self._socket = end
         self._lock = threading.RLock()
         self._samplers: list[Callable[[], None]] = []
@@ -157,19 +159,15 @@ class Link:
         *lines, self._received = (self._received + data).split(b"\n")
         if lines:
             self.orders = wire.decode(Orders, lines[-1])
-            self.on_orders()
         return bool(data)
 
     def _serve(self, end: socket.socket) -> None:
         poller = select.poll()
         poller.register(end, select.POLLIN)
-        beats = 0
         while not poller.poll(SAMPLE_SECONDS * 1000) or self._receive(end):
             for sampler in list(self._samplers):
                 sampler()
-            with self._lock:
-                self.update(pulse=self.state.pulse + (beats != self.beats))
-            beats = self.beats
+            self.update(pulse=self.beats + self.peer_beats)
 
 
 _links: dict[int, Link] = {}
