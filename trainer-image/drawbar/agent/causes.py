@@ -12,6 +12,7 @@ from drawbar_api import wire
 _PEER_LOST = re.compile(
     r"gloo/transport|Gloo connectFullMesh failed|Connection closed by peer|Dist(Network|Store|Backend)Error"
     r"|ncclRemoteError|NCCL communicator was aborted|Watchdog caught collective operation timeout"
+    r"|lost the connection to a peer"
 )
 _OWN_NETWORK_FAULT = "server socket has failed to listen"
 _NO_MEMORY = re.compile(
@@ -21,7 +22,7 @@ _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*[A-Z]\w*(?:: .*)?)$", re
 _TRACEBACK = "Traceback (most recent call last)"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 # Where a rank blocks when it waits for its peers. DDP reduces inside the backward pass.
-_WAITS = re.compile(r"/torch/(distributed/|nn/parallel/|autograd/graph\.py)|/drawbar/")
+_WAITS = re.compile(r"/torch/(distributed/|nn/parallel/|autograd/graph\.py)|/drawbar/run/(agreement|peers)")
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<frozen ")
 
 

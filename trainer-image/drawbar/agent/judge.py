@@ -70,16 +70,11 @@ def outcome(
         failure = stall
     clean = all(rank.exit and rank.exit.code == 0 for rank in ranks) and failure is None
     agreed = any(rank.state.stopped for rank in ranks)
-    if clean and not agreed and (not stopping or all(_has_finished(rank.state) for rank in ranks)):
+    if clean and not agreed and (not stopping or all(rank.state.run == "detached" for rank in ranks)):
         return "Succeeded", None
     if failure is not None and (failure.fatal or not stopping):
         return "Failed", failure
     return "Halted" if halted and not agreed and failure is None else "Stopped", failure
-
-
-def _has_finished(state: RankState) -> bool:
-    progress = state.progress
-    return state.run == "detached" and progress is not None and progress.step >= (progress.total_steps or 0)
 
 
 def answer_barrier(
@@ -92,7 +87,7 @@ def answer_barrier(
         return max(answers, key=lambda answer: bool(answer.error))
     if barrier.stop:
         return None  # the end of the ranks is the answer
-    if all(state.run == "detached" for state in states) and all(map(_has_finished, states)):
+    if all(state.run == "detached" for state in states):
         commit = states[0].commit
         return wire.BarrierOutcome(barrier.id, commit.step) if commit else None
     # Until then the script may still be on its way to a Run, which would take up the barrier.
