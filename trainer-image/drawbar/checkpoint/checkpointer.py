@@ -1,0 +1,199 @@
+"""The long-lived object behind every save and load."""
+
+import logging
+import os
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from drawbar.checkpoint import cuda
+from drawbar.checkpoint.coordinator import Coordinator
+from drawbar.checkpoint.destinations import Destination, NewFolder
+from drawbar.checkpoint.errors import CheckpointError
+from drawbar.checkpoint.loading import Loaded, LoadOptions, load_state
+from drawbar.checkpoint.peers import Peers
+from drawbar.checkpoint.routes import Router
+from drawbar.checkpoint.saving import CachedPlan, Save, Saved, SaveOptions
+from drawbar.checkpoint.writer import ChangedDuringCopy
+
+logger = logging.getLogger(__name__)
+
+StrPath = str | os.PathLike[str]
+
+
+class Checkpointer:
+    """Saves and loads again and again with the same buffers, plan and process group.
+
+    Every rank makes the same calls in the same order, from the thread that trains. `group` is a gloo group
+    that nothing else uses during a save; by default one is made, of all ranks, at the first call. With
+    `alone`, this process acts as if there were no others. `gds` is Required, Preferred or Ignored.
+    """
+
+    def __init__(
+        self, *, group: dist.ProcessGroup | None = None, gds: str = "Preferred", alone: bool = False
+    ) -> None:
+        self._router = Router(gds)
+        self._met = Peers(None if alone else group) if alone or group is not None else None
+        self._plan: CachedPlan | None = None
+        self._thread: threading.Thread | None = None
+        self._copied: threading.Event | None = None
+        self._may_overlap = True
+        self._hook: Any = None
+
+    @property
+    def bytes_moved(self) -> int:
+        """What this rank has written and read so far. Any thread may watch it rise."""
+        return self._router.meter.total
+
+    @property
+    def _peers(self) -> Peers:
+        self._met = self._met or Peers.of_all_ranks()
+        return self._met
+
+    def save(
+        self,
+        state: Mapping[str, Any],
+        folder: StrPath,
+        *,
+        step: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        per_rank: Collection[str] = (),
+        commit: Callable[[], Any] | None = None,
+        write_files: Callable[[Path], object] | None = None,
+    ) -> Saved:
+        """Writes a checkpoint into `folder`, which is created, but never its parents.
+
+        `commit` runs on rank 0 once everything is durable. `write_files` runs on every rank, with a folder
+        for a framework's own files.
+        """
+        options = SaveOptions(step, metadata, per_rank, write_files)
+        return self._save(state, NewFolder(Path(folder), commit), options)
+
+    def start_save(
+        self,
+        state: Mapping[str, Any],
+        folder: StrPath,
+        *,
+        step: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        per_rank: Collection[str] = (),
+        commit: Callable[[], Any] | None = None,
+        overlap: bool = True,
+    ) -> Future[Saved]:
+        """Like `save`, but writes a snapshot in the background. Errors come through the future.
+
+        With `overlap`, the parameters and state of the optimizers in `state` are copied after this returns,
+        and any optimizer's next step waits for that. Call `wait_for_copy` before changing them otherwise.
+        """
+        options = SaveOptions(step, metadata, per_rank)
+        return self._start_save(state, NewFolder(Path(folder), commit), options, overlap)
+
+    def load(
+        self,
+        state: Mapping[str, Any],
+        folder: StrPath,
+        *,
+        partial: bool = False,
+        read_files: Callable[[Path], object] | None = None,
+    ) -> Loaded:
+        """Loads in place. With `partial`, the checkpoint may have top-level keys that `state` lacks."""
+        return self._load(state, folder, LoadOptions(partial, read_files))
+
+    def check_gds(self, directory: StrPath) -> None:
+        """Raises `GdsUnproven` now, rather than at the first save, if GDS is required and does not work."""
+        if self._router.gds_mode == "Required":
+            self.wait()
+            self._peers.agree(lambda: self._router.for_writing(cuda.current_gpu(), Path(directory)))
+
+    def wait_for_copy(self) -> None:
+        """Returns when the state may change without affecting the save in the background."""
+        if self._copied:
+            self._copied.wait()
+
+    def wait(self) -> None:
+        """Returns when no save is running in the background, however it ended."""
+        # A future's callbacks run on the save's own thread.
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def close(self) -> None:
+        """Waits, and frees the buffers."""
+        self.wait()
+        self._router.release()
+        if self._hook:
+            self._hook.remove()
+            self._hook = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _new_save(self, destination: Destination, options: SaveOptions) -> Save:
+        self.wait()
+        self._plan = self._plan or CachedPlan(Coordinator(self._peers.size))
+        return Save(self._peers, self._router, self._plan, destination, options)
+
+    def _save(self, state: Mapping[str, Any], destination: Destination, options: SaveOptions) -> Saved:
+        save = self._new_save(destination, options)
+        save.begin(state, background=False, overlap=False)
+        return save.finish()
+
+    def _start_save(
+        self, state: Mapping[str, Any], destination: Destination, options: SaveOptions, overlap: bool
+    ) -> Future[Saved]:
+        future: Future[Saved] = Future()
+        future.set_running_or_notify_cancel()
+        try:
+            save = self._new_save(destination, options)
+            save.begin(state, background=True, overlap=overlap and self._may_overlap)
+        except CheckpointError as error:
+            _fail(future, error)
+            return future
+        if overlap and not self._hook:
+            self._hook = register_optimizer_step_pre_hook(_waiting_hook(weakref.ref(self)))
+        self._thread = threading.Thread(target=self._finish, args=(save, future), name="drawbar-save")
+        self._thread.start()
+        self._copied = save.copied
+        return future
+
+    def _finish(self, save: Save, future: Future[Saved]) -> None:
+        try:
+            saved = save.finish()
+        except BaseException as error:
+            if isinstance(error, ChangedDuringCopy):
+                self._may_overlap = False
+            _fail(future, error)
+        else:
+            future.set_result(saved)
+
+    def _load(self, state: Mapping[str, Any], folder: StrPath, options: LoadOptions) -> Loaded:
+        self.wait()
+        return load_state(self._peers, self._router, state, Path(folder), options)
+
+
+def _fail(future: Future[Saved], error: BaseException) -> None:
+    # Nobody may ever ask the future.
+    logger.warning("A save in the background failed: %s", error)
+    # Whoever keeps the error must not thereby keep a snapshot.
+    link: BaseException | None = error
+    while link:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__cause__ or link.__context__
+    future.set_exception(error)
+
+
+def _waiting_hook(reference: "weakref.ref[Checkpointer]") -> Callable[..., None]:
+    def hook(*_: object) -> None:
+        if checkpointer := reference():
+            checkpointer.wait_for_copy()
+
+    return hook

@@ -1,0 +1,124 @@
+"""Where a save's files go, and what makes them count. Only rank 0 calls these."""
+
+import re
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from drawbar.checkpoint import disk, manifest
+from drawbar.checkpoint.errors import StorageError
+
+_SHARD = re.compile(r"rank-\d{5,}(-[0-9a-f]{8})?\.safetensors")
+
+
+def shard_name(rank: int, suffix: str) -> str:
+    return f"rank-{rank:05d}{suffix}.safetensors"
+
+
+class Destination(Protocol):
+    def prepare(self) -> tuple[Path, str]:
+        """Creates an empty folder to write in. Returns it, and a suffix for the shards' names."""
+
+    def commit(self) -> Any: ...
+
+    def discard(self) -> None:
+        """Removes what a failed save left."""
+
+
+class NewFolder:
+    """A folder whose parent must exist: a job fences off stale workers by renaming that parent."""
+
+    def __init__(self, folder: Path, commit: Callable[[], Any] | None) -> None:
+        self._folder = folder.absolute()
+        self._commit = commit
+        self._unfinished = False
+
+    def prepare(self) -> tuple[Path, str]:
+        self._folder.mkdir()
+        self._unfinished = True
+        return self._folder, ""
+
+    def commit(self) -> Any:
+        outcome = self._commit() if self._commit else disk.sync(self._folder.parent)
+        self._unfinished = False
+        return outcome
+
+    def discard(self) -> None:
+        if self._unfinished:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class AnyPath:
+    """Takes the place of whatever checkpoint is at `path`, in one rename.
+
+    A new checkpoint is written beside `path` and renamed to it. No portable call swaps two folders, so in
+    an existing one the new shards move in under new names, and replacing the manifest is the commit.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        self._staging: Path | None = None
+        self._moved_in: list[Path] = []
+
+    def prepare(self) -> tuple[Path, str]:
+        token = secrets.token_hex(4)
+        beside = f".{self._path.name[:50]}.saving-"
+        if self._path.exists():
+            self._refuse_anything_else()
+            parent, prefix, suffix = self._path, ".saving-", f"-{token}"
+        else:
+            parent, prefix, suffix = self._path.parent, beside, ""
+            _make_durably(parent)
+        # Saves that were killed left these. A name cut short could be another path's.
+        if len(self._path.name) < 50 or suffix:
+            for entry in parent.iterdir():
+                if re.fullmatch(re.escape(prefix) + "[0-9a-f]{8}", entry.name):
+                    shutil.rmtree(entry, ignore_errors=True)
+        self._staging = parent / f"{prefix}{token}"
+        self._staging.mkdir()
+        return self._staging, suffix
+
+    def _refuse_anything_else(self) -> None:
+        if not self._path.is_dir():
+            raise StorageError(f"{self._path} is a file, and a checkpoint is a folder")
+        existing = self._path / manifest.NAME
+        if existing.exists() and not self._shards():
+            with existing.open("rb") as file:
+                if not manifest.OPENING.match(file.read(64)):
+                    raise StorageError(f"{existing} is not Drawbar's, and would be overwritten")
+
+    def _shards(self) -> list[Path]:
+        return [entry for entry in self._path.iterdir() if _SHARD.fullmatch(entry.name)]
+
+    def commit(self) -> None:
+        assert self._staging
+        if self._staging.parent != self._path:
+            self._staging.rename(self._path)
+            disk.sync(self._path.parent)
+            return
+        outdated = self._shards()
+        for shard in list(self._staging.glob("*.safetensors")):
+            self._moved_in.append(shard.rename(self._path / shard.name))
+        disk.sync(self._path)
+        # A rename that reports an error may still have happened, so from here on the new shards stay.
+        self._moved_in = []
+        (self._staging / manifest.NAME).replace(self._path / manifest.NAME)
+        disk.sync(self._path)
+        for shard in outdated:
+            shard.unlink(missing_ok=True)
+        self._staging.rmdir()
+
+    def discard(self) -> None:
+        for shard in self._moved_in:
+            shard.unlink(missing_ok=True)
+        if self._staging:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+
+def _make_durably(folder: Path) -> None:
+    if not folder.exists():
+        _make_durably(folder.parent)
+        folder.mkdir(exist_ok=True)
+        disk.sync(folder.parent)

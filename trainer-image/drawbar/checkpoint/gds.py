@@ -1,0 +1,163 @@
+"""GPUDirect Storage (GDS) through kvikio, and the proof that it works on a volume.
+
+kvikio and cuFile each fall back to a copy through the host without a word. With both fallbacks off, a
+transfer that succeeds went straight between the GPU and the storage. Nothing here needs torch.
+"""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from drawbar.checkpoint import disk
+from drawbar.checkpoint.errors import StorageError
+from drawbar.checkpoint.lanes import LANES
+
+TRIAL_BYTES = 1 << 20
+# cuFile reads these once, when its driver opens.
+_NO_FALLBACK = {"CUFILE_ALLOW_COMPAT_MODE": "false", "CUFILE_FORCE_COMPAT_MODE": "false"}
+_PROVEN = "GDS is proven"
+
+
+class GdsProof(NamedTuple):
+    proven: bool
+    cause: str = ""
+
+
+class KvikioFile:
+    """kvikio's handle on a file that `disk` has opened, and will sync. Threads may share it."""
+
+    def __init__(self, handle: Any, path: Path) -> None:
+        self._handle = handle
+        self._path = path
+
+    def write(self, memory: Any, size: int, offset: int) -> None:
+        self._transfer(self._handle.pwrite, memory, disk.aligned(size), offset)
+
+    def read(self, memory: Any, size: int, offset: int) -> None:
+        self._transfer(self._handle.pread, memory, size, offset)
+
+    def _transfer(self, operation: Any, memory: Any, size: int, offset: int) -> None:
+        # Waiting here keeps the buffer and the file alive, which kvikio's future does not.
+        with _kvikio_errors(self._path):
+            moved = operation(memory, size, offset, task_size=disk.aligned(size)).get()
+        if moved != size:
+            raise StorageError(f"kvikio moved {moved:,} of {size:,} bytes at byte {offset:,} of {self._path}")
+
+
+@contextmanager
+def _kvikio_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise StorageError(f"kvikio failed on {path}: {error}") from error
+
+
+@contextmanager
+def kvikio_file(path: Path, *, writing: bool, gds: bool) -> Iterator[KvikioFile]:
+    """Through GDS or not at all if `gds`, and otherwise in kvikio's POSIX mode."""
+    import kvikio
+    import kvikio.defaults
+
+    if kvikio.defaults.get("num_threads") < LANES:
+        kvikio.defaults.set("num_threads", LANES)
+    mode = kvikio.CompatMode.OFF if gds else kvikio.CompatMode.ON
+    # A handle keeps the mode that it was opened in. "w" would throw away the space that was reserved.
+    with _kvikio_errors(path), kvikio.defaults.set("compat_mode", mode):
+        handle = kvikio.CuFile(str(path), "r+" if writing else "r")
+    with handle:
+        yield KvikioFile(handle, path)
+
+
+def forbid_fallbacks() -> None:
+    """Opens cuFile's driver, for this whole process, with its fallback off. Raises if that cannot be."""
+    previous = {name: os.environ[name] for name in _NO_FALLBACK if name in os.environ}
+    os.environ.update(_NO_FALLBACK)
+    try:
+        import kvikio.cufile_driver
+        import kvikio.defaults
+
+        kvikio.cufile_driver.driver_open()
+        if kvikio.cufile_driver.get("allow_compat_mode"):
+            raise RuntimeError(
+                "cuFile may still fall back to a copy through the host; "
+                "set CUFILE_ALLOW_COMPAT_MODE=false, or allow_compat_mode in cufile.json"
+            )
+        # kvikio sends transfers below this size through the host in every mode.
+        kvikio.defaults.set("gds_threshold", disk.ALIGNMENT)
+    finally:
+        for name in _NO_FALLBACK:
+            del os.environ[name]
+        os.environ.update(previous)
+
+
+def round_trip(directory: Path, source: Any, target: Any, gds: bool = True) -> None:
+    """Moves TRIAL_BYTES from one array to the other by way of a scratch file, and compares them."""
+    path = directory / f".drawbar-gds-{secrets.token_hex(4)}"
+    try:
+        with disk.created(path, TRIAL_BYTES), kvikio_file(path, writing=True, gds=gds) as file:
+            file.write(source, TRIAL_BYTES, 0)
+        with kvikio_file(path, writing=False, gds=gds) as file:
+            file.read(target, TRIAL_BYTES, 0)
+    finally:
+        path.unlink(missing_ok=True)
+    if not bool((source == target).all()):
+        raise RuntimeError("the data read back differs from the data written")
+
+
+def cause_of(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is not installed: install drawbar[gds-cu12] or drawbar[gds-cu13]"
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def prove_gds(directory: str | os.PathLike[str], timeout: float = 120) -> GdsProof:
+    """Tries a round trip between the first GPU and `directory`.
+
+    It runs in a child process, so that the caller gets no CUDA context and outlives a crash in the driver.
+    """
+    folder = Path(directory).absolute()
+    if not folder.is_dir():
+        return GdsProof(False, f"{folder} is not a folder")
+    try:
+        # cuFile leaves a log in the working directory.
+        with tempfile.TemporaryDirectory() as scratch:
+            child = subprocess.run(
+                [sys.executable, "-m", __name__, str(folder)],
+                cwd=scratch,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=timeout,
+            )
+    except subprocess.TimeoutExpired:
+        return GdsProof(False, f"the trial took more than {timeout:g} s")
+    except OSError as error:
+        return GdsProof(False, f"the trial could not start: {error}")
+    if child.returncode or not child.stdout.strip():
+        last_words = child.stderr.strip().rpartition("\n")[2]
+        return GdsProof(False, f"the trial crashed with status {child.returncode}: {last_words}")
+    verdict = child.stdout.strip().rpartition("\n")[2]
+    return GdsProof(True) if verdict == _PROVEN else GdsProof(False, verdict)
+
+
+def _trial_with_cupy(directory: Path) -> str:
+    try:
+        forbid_fallbacks()
+        import cupy
+        import numpy
+
+        source = cupy.asarray(numpy.frombuffer(os.urandom(TRIAL_BYTES), numpy.uint8))
+        round_trip(directory, source, cupy.zeros_like(source))
+    except Exception as error:
+        return cause_of(error)
+    return _PROVEN
+
+
+if __name__ == "__main__":
+    print(_trial_with_cupy(Path(sys.argv[1])))

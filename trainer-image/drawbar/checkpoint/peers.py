@@ -1,0 +1,128 @@
+"""How ranks agree: each reports to rank 0, which answers each. A failure anywhere reaches them all.
+
+Messages are JSON over a gloo group of their own, so they never mix with the training's collectives.
+"""
+
+import datetime
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from drawbar.checkpoint.errors import CheckpointError, Damaged, RankLost, StorageError, as_checkpoint_error
+
+T = TypeVar("T")
+
+# A rank that has finished waits this long for the slowest. A rank that dies is noticed at once.
+_TIMEOUT = datetime.timedelta(hours=6)
+
+
+def default_group() -> dist.ProcessGroup | None:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+class Peers:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.rank = group.rank() if group else 0
+        self.size = group.size() if group else 1
+
+    @classmethod
+    def of_all_ranks(cls) -> "Peers":
+        world = default_group()
+        if world is None or world.size() == 1:
+            return cls(None)
+        try:
+            return cls(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+        except RuntimeError as error:
+            raise RankLost(f"the ranks could not meet: {error}") from error
+
+    def agree(self, work: Callable[[], T]) -> T:
+        """Runs `work` here, and returns its result only if it succeeded on every rank."""
+        results: list[T] = []
+        self.decide(lambda: results.append(work()), lambda reports: reports)
+        return results[0]
+
+    def decide(self, report: Callable[[], Any], answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
+        """Calls `report` on each rank, then `answer` on rank 0. Returns this rank's answer."""
+        own_error = None
+        try:
+            message = json.dumps({"value": report()})
+        except Exception as error:
+            own_error = as_checkpoint_error(error)
+            message = json.dumps({"error": self._describe(own_error)})
+        reports = [json.loads(text) for text in self._gather(message)]
+
+        answers = []
+        if failures := [entry["error"] for entry in reports if "error" in entry]:
+            # A checkpoint is called damaged only if nothing else went wrong that could explain it.
+            chosen = min(failures, key=lambda failure: failure["class"] == _class_name(Damaged))
+            answers = [json.dumps({"error": chosen})] * self.size
+        elif self.rank == 0:
+            try:
+                answers = [json.dumps({"value": value}) for value in answer([e["value"] for e in reports])]
+            except Exception as error:
+                own_error = as_checkpoint_error(error)
+                answers = [json.dumps({"error": self._describe(own_error)})] * self.size
+
+        reply = json.loads(self._scatter(answers))
+        if "error" not in reply:
+            return reply["value"]
+        if own_error and reply["error"]["rank"] == self.rank:
+            raise own_error
+        raise _rebuild(reply["error"]) from own_error
+
+    def _describe(self, error: CheckpointError) -> dict[str, Any]:
+        errno = getattr(error, "errno", None)
+        return {"class": _class_name(type(error)), "message": str(error), "errno": errno, "rank": self.rank}
+
+    def _gather(self, text: str) -> list[bytes]:
+        if self.group is None:
+            return [text.encode()]
+        longest = self._longest(len(text))
+        received = [_padded("", longest) for _ in range(self.size)] if self.rank == 0 else None
+        self._collective(dist.gather, _padded(text, longest), received, group_dst=0)
+        return [tensor.numpy().tobytes() for tensor in received or []]
+
+    def _scatter(self, texts: list[str]) -> bytes:
+        if self.group is None:
+            return texts[0].encode()
+        longest = self._longest(max(map(len, texts), default=0))
+        mine = _padded("", longest)
+        self._collective(dist.scatter, mine, [_padded(text, longest) for text in texts] or None, group_src=0)
+        return mine.numpy().tobytes()
+
+    def _longest(self, length: int) -> int:
+        longest = torch.tensor([length], device="cpu")
+        self._collective(dist.all_reduce, longest, dist.ReduceOp.MAX)
+        return int(longest)
+
+    def _collective(self, operation: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        try:
+            operation(*arguments, group=self.group, **options)
+        except (RuntimeError, ValueError) as error:
+            raise RankLost(f"another rank died or stopped answering: {error}") from error
+
+
+def _padded(text: str, length: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(text.ljust(length), "ascii"), dtype=torch.uint8)
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _family(kind: type[CheckpointError]) -> Iterator[type[CheckpointError]]:
+    yield kind
+    for child in kind.__subclasses__():
+        yield from _family(child)
+
+
+def _rebuild(failure: dict[str, Any]) -> CheckpointError:
+    kinds = {_class_name(kind): kind for kind in _family(CheckpointError)}
+    error = kinds.get(failure["class"], CheckpointError)(f"rank {failure['rank']}: {failure['message']}")
+    if isinstance(error, StorageError):
+        error.errno = failure["errno"]
+    return error

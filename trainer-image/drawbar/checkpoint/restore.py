@@ -1,0 +1,233 @@
+"""Matches saved values with the state that is to receive them.
+
+Matching changes nothing, so a mismatch leaves the state as it was. Each match returns a function, to be
+called once the tensors have been read, that finishes the job and gives the value.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from drawbar.checkpoint.errors import StateMismatch
+from drawbar.checkpoint.naming import ParameterNames, Unwrapper
+from drawbar.checkpoint.targets import Targets
+from drawbar.checkpoint.tensors import is_dtensor
+from drawbar.checkpoint.values import KeyPath, StoredBytes, StoredTensor, dotted, is_stateful
+
+Finish = Callable[[], Any]
+
+
+def require_same_keys(saved: Collection[Any], wanted: Collection[Any], where: str, advice: str = "") -> None:
+    problems = []
+    if missing := [key for key in wanted if key not in saved]:
+        problems.append(f"the checkpoint lacks {_some(missing)}")
+    if unused := [key for key in saved if key not in wanted]:
+        problems.append(f"nothing would receive the saved {_some(unused)}{advice}")
+    if problems:
+        raise StateMismatch(f"{where} does not match: {'; '.join(problems)}")
+
+
+def _some(keys: list[Any]) -> str:
+    return ", ".join(map(repr, keys[:5])) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple | deque) else ()
+
+
+def loads_in_place(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or is_stateful(value) or any(map(loads_in_place, _children(value)))
+
+
+def _has_tensors(saved: Any) -> bool:
+    return isinstance(saved, StoredTensor) or any(map(_has_tensors, _children(saved)))
+
+
+def _is_sequence(saved: Any) -> bool:
+    return type(saved) in (list, tuple, deque)
+
+
+class Matcher:
+    def __init__(self, targets: Targets, state: Mapping[str, Any]) -> None:
+        self._targets = targets
+        self._parameter_names = ParameterNames(state)
+
+    def into(self, saved: Any, target: Any, path: KeyPath) -> Finish:
+        """Fills the caller's own tensors, objects and containers."""
+        if isinstance(target, torch.Tensor) and isinstance(saved, StoredTensor):
+            self._targets.fill(saved.name, target, path)
+            return lambda: target
+        if isinstance(target, nn.Module) and isinstance(saved, Mapping):
+            return self._module(saved, target, path)
+        if isinstance(target, Optimizer) and isinstance(saved, Mapping):
+            return self._optimizer(saved, target, path)
+        if is_stateful(target) and not isinstance(target, nn.Module | Optimizer):
+            return self.stateful(saved, target, path, reuse=_has_tensors(saved))
+        if not loads_in_place(target):
+            finish = self.rebuilt(saved, None, path)
+            return lambda: _refill(target, finish())
+        if isinstance(target, Mapping) and isinstance(saved, Mapping):
+            return self._mapping(saved, target, path)
+        if isinstance(target, list | tuple | deque) and _is_sequence(saved) and len(saved) == len(target):
+            items = [self.into(saved[index], item, (*path, index)) for index, item in enumerate(target)]
+            return lambda: _refill(target, _like(saved, [finish() for finish in items]))
+        raise StateMismatch(f"{dotted(path)} is {_kind(target)}, but was saved as {_kind(saved)}")
+
+    def rebuilt(self, saved: Any, old: Any, path: KeyPath, parameter: torch.Tensor | None = None) -> Finish:
+        """Makes the value anew, but in the memory of the tensors of `old` where they fit."""
+        if isinstance(saved, StoredTensor):
+            if is_dtensor(old):
+                self._targets.fill(saved.name, old, path)
+            elif not isinstance(old, torch.Tensor) or self._targets.try_to_fill(saved.name, old, path):
+                old = self._targets.new(saved, path, parameter)
+            return lambda: old
+        if isinstance(saved, StoredBytes):
+            return self._targets.new_bytes(saved, path)
+        if isinstance(saved, Mapping):
+            known = old if isinstance(old, Mapping) else {}
+            entries = {
+                key: self.rebuilt(item, known.get(key), (*path, key), parameter)
+                for key, item in saved.items()
+            }
+            return lambda: type(saved)({key: finish() for key, finish in entries.items()})  # type: ignore[call-arg]
+        if _is_sequence(saved):
+            before = dict(enumerate(old)) if _is_sequence(old) else {}
+            items = [self.rebuilt(item, before.get(i), (*path, i), parameter) for i, item in enumerate(saved)]
+            return lambda: _like(saved, [finish() for finish in items])
+        return lambda: saved
+
+    def stateful(self, saved: Any, target: Any, path: KeyPath, reuse: bool) -> Finish:
+        """Calls `state_dict` only to `reuse` its tensors: it can make a loader start its workers."""
+        value = self.rebuilt(saved, target.state_dict() if reuse else None, path)
+
+        def finish() -> Any:
+            target.load_state_dict(value())
+            return target
+
+        return finish
+
+    def _mapping(self, saved: Mapping[Any, Any], target: Mapping[Any, Any], path: KeyPath) -> Finish:
+        # Plain values may come and go. Tensors may not.
+        wanted = {key for key, item in target.items() if key in saved or loads_in_place(item)}
+        offered = {key for key, item in saved.items() if key in target or _has_tensors(item)}
+        require_same_keys(offered, wanted, dotted(path))
+        entries = {key: self.into(item, target.get(key), (*path, key)) for key, item in saved.items()}
+        return lambda: _refill(target, {key: finish() for key, finish in entries.items()})
+
+    def _module(self, saved: Mapping[str, Any], module: nn.Module, path: KeyPath) -> Finish:
+        unwrapped = Unwrapper(module)
+        own = module.state_dict()
+        keys = {unwrapped(key): key for key in own}
+        require_same_keys(saved, keys, dotted(path))
+        entries = {
+            key: (self.rebuilt if key.endswith("_extra_state") else self.into)(
+                saved[name], own[key], (*path, name)
+            )
+            for name, key in keys.items()
+        }
+
+        def finish() -> nn.Module:
+            own.update({key: finish_entry() for key, finish_entry in entries.items()})
+            # The tensors are in place already, and this call takes time quadratic in a module's children.
+            if any(map(_takes_part_in_loading, module.modules())):
+                module.load_state_dict(own)
+            return module
+
+        return finish
+
+    def _optimizer(self, saved: Mapping[str, Any], optimizer: Optimizer, path: KeyPath) -> Finish:
+        """Builds the state from what was saved. A fresh optimizer has none to go by."""
+        saved_groups = saved.get("param_groups", [])
+        if "state" not in saved or len(saved_groups) != len(optimizer.param_groups):
+            raise StateMismatch(
+                f"{dotted(path)} has {len(optimizer.param_groups)} parameter groups, "
+                f"but was saved with {len(saved_groups)}"
+            )
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        by_position = all(isinstance(name, int) for group in saved_groups for name in group["params"])
+        positions: dict[str | int, int] = {}
+        groups = []
+        for number, names in enumerate(self._parameter_names.of(optimizer)):
+            indexes = list(range(len(positions), len(positions) + len(names)))
+            wanted = dict(zip(indexes if by_position else names, indexes, strict=True))
+            advice = " (parameters are named after the modules in the same state)"
+            where = f"parameter group {number} of {dotted(path)}"
+            require_same_keys(dict.fromkeys(saved_groups[number]["params"]), wanted, where, advice)
+            positions.update(wanted)
+            groups.append({**saved_groups[number], "params": indexes})
+
+        state = {}
+        for name, value in saved["state"].items():
+            parameter = parameters[positions[name]] if name in positions else None
+            old = None if parameter is None else optimizer.state.get(parameter)
+            state[positions.get(name, name)] = self.rebuilt(value, old, (*path, "state", name), parameter)
+        rest = self.rebuilt({**saved, "param_groups": groups, "state": None}, None, path)
+
+        def finish() -> Optimizer:
+            values = {index: finish_entry() for index, finish_entry in state.items()}
+            optimizer.load_state_dict({**rest(), "state": values})
+            for index, parameter in enumerate(parameters):
+                if isinstance(values.get(index), Mapping):
+                    _undo_casts(values[index], optimizer.state[parameter])
+            return optimizer
+
+        return finish
+
+
+def _undo_casts(saved: Mapping[str, Any], loaded: dict[str, Any]) -> None:
+    """torch casts state to its parameter's dtype, which rounds the float32 moments of bfloat16 weights."""
+    for key, value in saved.items():
+        cast = loaded.get(key)
+        if key != "step" and isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor):
+            loaded[key] = cast if cast.dtype == value.dtype else value.to(cast.device)
+
+
+def _takes_part_in_loading(module: nn.Module) -> bool:
+    hooks = (
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    )
+    methods = (
+        "state_dict",
+        "_save_to_state_dict",
+        "load_state_dict",
+        "_load_from_state_dict",
+        "set_extra_state",
+    )
+    return any(hooks) or any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
+
+
+def _like(saved: Any, items: list[Any]) -> Any:
+    return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
+
+
+def _refill(target: Any, value: Any) -> Any:
+    """Puts the value into the caller's container if it can, as the caller may hold that under another name."""
+    if isinstance(target, MutableMapping) and isinstance(value, Mapping):
+        for key in [key for key in target if key not in value]:
+            del target[key]
+        for key, item in value.items():
+            target[key] = item
+        return value if type(target) is dict and type(value) is not dict else target
+    if isinstance(target, list) and isinstance(value, list):
+        target[:] = value
+        return target
+    arrays = isinstance(target, np.ndarray) and isinstance(value, np.ndarray)
+    if arrays and (target.dtype, target.shape) == (value.dtype, value.shape) and target.flags.writeable:
+        target[...] = value
+        return target
+    return value
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, StoredTensor | torch.Tensor):
+        return "a tensor"
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if _is_sequence(value) else "")

@@ -1,0 +1,85 @@
+"""Copies between tensors and a buffer that holds a stretch of a file, whatever the tensors' strides."""
+
+import bisect
+import ctypes
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from drawbar.checkpoint.boxes import Box, Shape, boxes_of_range
+
+
+class Span:
+    """The bytes of a file that belong to `tensor`.
+
+    At `offset` the file holds a row-major array of `shape`, and `tensor` is the part `box` of that array.
+    """
+
+    __slots__ = ("_box", "_flat", "_offset", "_shape", "end", "start", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, offset: int, shape: Shape = (), box: Box | None = None) -> None:
+        self.tensor = tensor
+        if box is None:
+            self.start, self.end = offset, offset + tensor.nbytes
+        else:
+            first, last = box.flat_range(shape)
+            self.start, self.end = (offset + index * tensor.element_size() for index in (first, last))
+        plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+        self._flat = plain and self.end - self.start == tensor.nbytes
+        self._offset, self._shape, self._box = offset, shape, box
+
+    def copy(self, buffer: torch.Tensor, position: int, size: int, *, into_buffer: bool, queue: bool) -> None:
+        """Copies what this span has among the `size` bytes of the file from `position`, which `buffer` holds.
+
+        With `queue`, a GPU's copy may still be under way on the current stream when this returns.
+        """
+        low, high = max(self.start, position), min(self.end, position + size)
+        if self._flat and self.tensor.is_cpu and buffer.is_cpu:
+            # This releases the GIL, and does not wake torch's thread pool, which the training is using.
+            ours, theirs = self.tensor.data_ptr() + low - self.start, buffer.data_ptr() + low - position
+            ctypes.memmove(*((theirs, ours) if into_buffer else (ours, theirs)), high - low)
+            return
+        for part, stored in self._pairs(buffer[low - position : high - position], low, high):
+            target, source = (stored, part) if into_buffer else (part, stored)
+            target.copy_(source, non_blocking=queue)
+
+    def _pairs(
+        self, window: torch.Tensor, low: int, high: int
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        if self._flat:
+            raw = self.tensor.as_strided((self.tensor.numel(),), (1,)).view(torch.uint8)
+            yield raw[low - self.start : high - self.start], window
+            return
+        shape = self._shape if self._box else tuple(self.tensor.shape)
+        own = self._box or Box.whole(shape)
+        elements = window.view(self.tensor.dtype)
+        first = (low - self._offset) // self.tensor.element_size()
+        done = 0
+        for box in boxes_of_range(shape, first, first + len(elements)):
+            if common := box.overlap(own):
+                stored = elements[done : done + box.volume].view(box.size)
+                yield self.tensor[common.within(own).slices()], stored[common.within(box).slices()]
+            done += box.volume
+
+
+class Spans:
+    """The spans of one file."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self.all = sorted((span for span in spans if span.end > span.start), key=lambda span: span.start)
+        self._starts = [span.start for span in self.all]
+        # Spans overlap where tensors that were saved tied are loaded apart.
+        self._reach = []
+        reach = 0
+        for span in self.all:
+            self._reach.append(reach := max(reach, span.end))
+
+    def copy(
+        self, buffer: torch.Tensor, position: int, size: int, *, into_buffer: bool, gpu: torch.device | None
+    ) -> None:
+        """`gpu` is the device whose current stream the caller will wait for."""
+        first = bisect.bisect_right(self._reach, position)
+        for span in self.all[first : bisect.bisect_left(self._starts, position + size)]:
+            if span.end > position:
+                queue = gpu is not None and span.tensor.device == gpu
+                span.copy(buffer, position, size, into_buffer=into_buffer, queue=queue)

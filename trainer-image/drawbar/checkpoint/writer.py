@@ -1,0 +1,185 @@
+"""Writes one rank's shard: straight from the tensors through a few small buffers, or from a snapshot."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from drawbar.checkpoint import cuda, disk
+from drawbar.checkpoint.buffers import Buffer
+from drawbar.checkpoint.errors import CheckpointError
+from drawbar.checkpoint.header import lay_out
+from drawbar.checkpoint.lanes import LANES, chunks, in_lanes
+from drawbar.checkpoint.manifest import FileRecord
+from drawbar.checkpoint.routes import Route, Router
+from drawbar.checkpoint.spans import Span, Spans
+from drawbar.checkpoint.values import dtype_name
+
+Written = tuple[FileRecord, str]
+
+# Memory that a snapshot must leave free on a GPU.
+_GPU_RESERVE = 2 << 30
+
+
+class ChangedDuringCopy(CheckpointError):
+    pass
+
+
+@dataclass(frozen=True)
+class Piece:
+    name: str
+    tensor: torch.Tensor
+    # Set if the copy may wait until the next optimizer step: the tensor whose version shows any change.
+    watched: torch.Tensor | None = None
+
+
+class ShardWriter:
+    """Made on the training thread. `write` may then run on any."""
+
+    def __init__(self, router: Router, path: Path, pieces: list[Piece], metadata: dict[str, str]) -> None:
+        self._router = router
+        self._path = path
+        self._pieces = pieces
+        described = [
+            (piece.name, dtype_name(piece.tensor.dtype), tuple(piece.tensor.shape)) for piece in pieces
+        ]
+        self._layout = lay_out(described, metadata)
+        self._route = router.for_writing(cuda.main_gpu(piece.tensor for piece in pieces), path.parent)
+        cuda.finish_queued_work(piece.tensor for piece in pieces)
+
+    def _spans(self, pieces: list[Piece], with_header: bool) -> Spans:
+        spans = [Span(piece.tensor, self._layout.offsets[piece.name]) for piece in pieces]
+        if with_header:
+            spans.append(Span(torch.frombuffer(bytearray(self._layout.header), dtype=torch.uint8), 0))
+        return Spans(spans)
+
+    def write(self) -> Written:
+        """Reads the live tensors, so nothing may change them until it returns."""
+        spans = self._spans(self._pieces, with_header=True)
+        buffers = self._router.lane_buffers(self._route, self._layout.size)
+
+        def fill(lane: int, offset: int, size: int) -> tuple[Buffer, int]:
+            spans.copy(buffers[lane].tensor, offset, size, into_buffer=True, gpu=self._route.gpu)
+            return buffers[lane], 0
+
+        return self._write_chunks(fill)
+
+    def snapshot(self, copied: threading.Event) -> Callable[[], Written]:
+        """Copies what cannot wait, and returns the function that copies the rest and writes the file.
+
+        That function sets `copied` as soon as the tensors may change.
+        """
+        image = self._snapshot_buffer()
+        if image is None:
+            written = self.write()
+            copied.set()
+            return lambda: written
+        later = [piece for piece in self._pieces if piece.watched is not None]
+        versions = [
+            (piece.name, watched, watched._version)
+            for piece in later
+            if (watched := piece.watched) is not None
+        ]
+        now = self._spans([piece for piece in self._pieces if piece.watched is None], with_header=True)
+        self._copy(now, image, LANES, lambda offset: None)
+        ready = {offset: threading.Event() for offset, _ in chunks(self._layout.size, self._route.chunk)}
+        errors: list[BaseException] = []
+
+        def copy_the_rest() -> None:
+            try:
+                self._copy(
+                    self._spans(later, with_header=False), image, 2, lambda offset: ready[offset].set()
+                )
+                _check_unchanged(versions)
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                # A snapshot must not keep alive tensors that the training has let go.
+                self._pieces = []
+                later.clear()
+                versions.clear()
+                for event in (copied, *ready.values()):
+                    event.set()
+
+        def when_ready(lane: int, offset: int, size: int) -> tuple[Buffer, int]:
+            ready[offset].wait()
+            if errors:
+                raise errors[0]
+            return image, offset
+
+        def finish() -> Written:
+            copier = threading.Thread(target=copy_the_rest, name="drawbar-snapshot")
+            copier.start()
+            try:
+                written = self._write_chunks(when_ready)
+            finally:
+                copier.join()
+            if errors:
+                raise errors[0]
+            return written
+
+        if not later:
+            copied.set()
+        return finish
+
+    def _snapshot_buffer(self) -> Buffer | None:
+        """None if the shard must be written at once: GDS is required, and the GPU has no room for a copy."""
+        route, size = self._route, self._layout.size
+        if route.uses_kvikio:
+            if route.gpu is None or cuda.spare_memory(route.gpu) >= size + _GPU_RESERVE:
+                return self._router.device_buffer(route, size)
+            if self._router.gds_mode == "Required":
+                return None
+            self._route = Route("direct", route.gpu)
+        return self._router.snapshot_buffer(self._route, size)
+
+    def _copy(self, spans: Spans, image: Buffer, lanes: int, done: Callable[[int], None]) -> None:
+        gpu = self._route.gpu
+
+        @torch.inference_mode()
+        def lane(index: int, tasks: Iterator[tuple[int, int]]) -> None:
+            self._router.streams.enter(gpu, ("copy", index))
+            for offset, size in tasks:
+                try:
+                    spans.copy(image.tensor[offset:], offset, size, into_buffer=True, gpu=gpu)
+                finally:
+                    cuda.drain(gpu)
+                done(offset)
+
+        in_lanes(chunks(self._layout.size, self._route.chunk), lane, lanes)
+
+    def _write_chunks(self, locate: Callable[[int, int, int], tuple[Buffer, int]]) -> Written:
+        """`locate(lane, offset, size)` gives the buffer that holds a chunk, and where in it."""
+        route, size = self._route, self._layout.size
+        sums = {}
+
+        @torch.inference_mode()
+        def lane(index: int, tasks: Iterator[tuple[int, int]]) -> None:
+            self._router.streams.enter(route.gpu, index)
+            for offset, count in tasks:
+                try:
+                    buffer, start = locate(index, offset, count)
+                finally:
+                    cuda.drain(route.gpu)
+                sums[offset] = buffer.checksums(start, count, route.algorithm)
+                target.write(buffer.memory(start, count), count, offset)
+                self._router.meter.add(count)
+
+        with (
+            disk.created(self._path, size, route.io == "direct") as file,
+            route.over(file, writing=True) as target,
+        ):
+            in_lanes(chunks(size, route.chunk), lane)
+        record = FileRecord(size, route.algorithm, "".join(sums[offset] for offset in sorted(sums)))
+        return record, route.taken(file)
+
+
+def _check_unchanged(versions: list[tuple[str, torch.Tensor, int]]) -> None:
+    for name, tensor, version in versions:
+        if tensor._version != version:
+            raise ChangedDuringCopy(
+                f"{name} changed outside an optimizer step while it was being copied; "
+                "from now on, the copy will finish before training goes on"
+            )
