@@ -1,5 +1,6 @@
 """What became of each worker of an attempt, and which of many mishaps came first."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -54,7 +55,7 @@ def _member(draft: Draft, index: int, pod: Pod | None, dead: set[str], stopping:
     if report and report.state not in ("Idle", "Running"):
         return Member(index, pod, report.state, report.failure)
     if pod.exit and pod.exit.reason not in _VANISHED:
-        if pod.report is None and not draft.has_agents and (stopping or pod.leaving):
+        if not draft.has_agents and (stopping or pod.leaving):
             return Member(index, pod, "Stopped")
         if pod.exit.code == 0 and not draft.has_agents:
             return Member(index, pod, "Succeeded")
@@ -87,7 +88,7 @@ def failure_of(exit: Exit) -> wire.Failure:
 
 def failure_cause(index: int | None, pod: Pod, failure: wire.Failure) -> Cause:
     return Cause(
-        failure.reason,
+        failure.reason if re.fullmatch("[A-Z][A-Za-z0-9]{0,62}", failure.reason) else "Error",
         f"{where(index, pod)}: {failure.message}",
         own_fault=True,
         fatal=failure.fatal,

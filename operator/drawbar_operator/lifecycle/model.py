@@ -95,7 +95,6 @@ class World:
     listening_since: float = 0  # agents could not be heard before this
     offer: Offer | None = None
     blocker: Problem | None = None  # why no pod can be created now
-    nodes_to_avoid: frozenset[str] = frozenset()  # on other jobs' evidence
     volume_root: str = names.VOLUME_ROOT
     timings: Timings = Timings()
 

@@ -41,7 +41,7 @@ def forget_expired(draft: Draft) -> None:
 def to_avoid(draft: Draft) -> frozenset[str]:
     own = {entry.node for entry in draft.status.avoided_nodes}
     suspect = {draft.control.suspect} if draft.control.suspect else set()
-    return draft.world.nodes_to_avoid | own | suspect
+    return frozenset(own | suspect)
 
 
 def note_failure(draft: Draft, node: str | None) -> None:

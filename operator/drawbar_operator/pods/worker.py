@@ -1,10 +1,12 @@
 """One pod of a gang, and the objects that some gangs need beside their pods."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from drawbar_api import names
 from drawbar_api.job import TrainingJob
+from drawbar_api.units import parse_duration
 from drawbar_operator.pods.binding import pinned_and_gated
 from drawbar_operator.pods.merge import merge
 from drawbar_operator.pods.template import literal_env, owner_reference
@@ -41,6 +43,8 @@ def per_pod_environment(job: TrainingJob, index: int, gang: Gang, master_addr: s
         "PET_NPROC_PER_NODE": str(job.spec.workers.ranks),
         "PET_MASTER_ADDR": master_addr,
         "PET_MASTER_PORT": str(MASTER_PORT),
+        # Or torchrun kills its ranks 30 s after SIGTERM, in the middle of their save.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(parse_duration(job.spec.recovery.grace_period))),
         names.ATTEMPT_ENV: str(gang.attempt),
     }
 

@@ -1,0 +1,16 @@
+import asyncio
+import logging
+import os
+import resource
+
+from drawbar_operator.app import serve
+from drawbar_operator.settings import Settings
+
+settings = Settings.from_environment()
+logging.basicConfig(level=settings.log_level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+logging.getLogger("kopf").setLevel(logging.WARNING)
+# Every agent holds a connection.
+_, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+asyncio.run(serve(settings))
+os._exit(0)  # kopf's threads would keep the process alive, and hold nothing that needs closing

@@ -1,0 +1,1 @@
+"""The loops that join the pure decisions to Kubernetes and the agents, while this operator leads."""

@@ -1,0 +1,1 @@
+"""What Prometheus scrapes: every job, and the operator itself."""
