@@ -1,8 +1,10 @@
 """Where a save's files go, and what makes them count. Only rank 0 calls these."""
 
+import os
 import re
 import secrets
 import shutil
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -64,18 +66,14 @@ class AnyPath:
 
     def prepare(self) -> tuple[Path, str]:
         token = secrets.token_hex(4)
-        beside = f".{self._path.name[:50]}.saving-"
+        prefix = hidden_prefix(self._path)
         if self._path.exists():
             self._refuse_anything_else()
-            parent, prefix, suffix = self._path, ".saving-", f"-{token}"
+            parent, suffix = self._path, f"-{token}"
         else:
-            parent, prefix, suffix = self._path.parent, beside, ""
-            _make_durably(parent)
-        # Saves that were killed left these. A name cut short could be another path's.
-        if len(self._path.name) < 50 or suffix:
-            for entry in parent.iterdir():
-                if re.fullmatch(re.escape(prefix) + "[0-9a-f]{8}", entry.name):
-                    shutil.rmtree(entry, ignore_errors=True)
+            parent, suffix = self._path.parent, ""
+            make_durably(parent)
+        remove_leftovers(parent, prefix)
         self._staging = parent / f"{prefix}{token}"
         self._staging.mkdir()
         return self._staging, suffix
@@ -117,8 +115,20 @@ class AnyPath:
             shutil.rmtree(self._staging, ignore_errors=True)
 
 
-def _make_durably(folder: Path) -> None:
+def hidden_prefix(path: Path) -> str:
+    """For the folders in which `path` is prepared. The hash keeps long names apart."""
+    return f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}.unfinished-"
+
+
+def remove_leftovers(parent: Path, prefix: str) -> None:
+    """Of processes that were killed."""
+    for entry in parent.iterdir():
+        if entry.name.startswith(prefix):
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def make_durably(folder: Path) -> None:
     if not folder.exists():
-        _make_durably(folder.parent)
+        make_durably(folder.parent)
         folder.mkdir(exist_ok=True)
         disk.sync(folder.parent)

@@ -1,5 +1,6 @@
 """manifest.json, which makes a folder a checkpoint. What is read from one is checked before it is used."""
 
+import datetime
 import json
 import math
 import os
@@ -150,6 +151,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
             room[rank] -= size_of(dtype, box.size)
     if min(room) < 0:
         raise ValueError("the tensors are larger than the files that hold them")
+    datetime.datetime.fromisoformat(document["time"])
     return Manifest(
         step=None if document["step"] is None else _typed(document["step"], int),
         time=_typed(document["time"], str),

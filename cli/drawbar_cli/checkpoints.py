@@ -1,0 +1,71 @@
+"""Finds checkpoints and sums them up, for `inspect` and `export`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from drawbar.folder.layout import committed_steps, step_name
+from drawbar_cli.errors import BadInput
+
+
+@dataclass
+class Summary:
+    path: str
+    # complete (files of the right sizes), verified (every byte), damaged or unreadable
+    state: str
+    problem: str = ""
+    step: int | None = None
+    time: str = ""
+    ranks: int | None = None
+    bytes: int | None = None
+    io: str = ""
+
+
+def printable(text: str) -> str:
+    """Names from a disk or a manifest must not be able to steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "manifest.json").exists() or any(folder.glob("rank-*.safetensors"))
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The folder itself if it is a checkpoint, else a job's checkpoints, oldest first."""
+    try:
+        found = (
+            [folder] if is_checkpoint(folder) else [folder / step_name(s) for s in committed_steps(folder)]
+        )
+        if found:
+            return found
+        nearby = others_in(folder)
+    except OSError as error:
+        raise BadInput(printable(str(error))) from None
+    advice = f"; name one, such as {nearby[0]}" if nearby else ""
+    raise BadInput(printable(f"{folder} is neither a checkpoint nor a job's folder that has one{advice}"))
+
+
+def others_in(folder: Path) -> list[Path]:
+    """Checkpoints directly below the folder, whatever their names."""
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and is_checkpoint(path))
+
+
+def summarize(folder: Path, verify: bool) -> Summary:
+    from drawbar.checkpoint import CheckpointError, Damaged, read_manifest
+    from drawbar.checkpoint.errors import storage_errors
+    from drawbar.checkpoint.lanes import Meter
+    from drawbar.checkpoint.verification import check_sizes, verify_files
+
+    summary = Summary(str(folder), "verified" if verify else "complete")
+    try:
+        manifest = read_manifest(folder)
+        summary.step, summary.time, summary.io = manifest.step, manifest.time, manifest.io
+        summary.ranks, summary.bytes = manifest.world_size, manifest.bytes
+        with storage_errors():
+            if verify:
+                verify_files(folder, manifest.files, Meter())
+            else:
+                check_sizes(folder, manifest.files)
+    except CheckpointError as error:
+        summary.state = "damaged" if isinstance(error, Damaged) else "unreadable"
+        summary.problem = str(error)
+    return summary

@@ -1,0 +1,118 @@
+import base64
+import json
+import zlib
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from drawbar.checkpoint import Damaged, StorageError, save
+from drawbar.checkpoint import export as exporting
+from drawbar.checkpoint.export import describe_model, export
+from tests.checkpoint.states import frozen
+from tests.ranks import run_ranks
+
+SIZES = {"vocab_size": 37, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+LLAMA = {**SIZES, "intermediate_size": 24, "num_key_value_heads": 1}
+CONFIGS = {
+    "llama": {"model_type": "llama", **LLAMA, "tie_word_embeddings": False},
+    "tied llama": {"model_type": "llama", **LLAMA, "tie_word_embeddings": True},
+    "gpt2": {"model_type": "gpt2", **SIZES, "bos_token_id": 0, "eos_token_id": 0},
+    "mixtral": {"model_type": "mixtral", **LLAMA, "num_local_experts": 3},
+}
+TOKENS = torch.tensor([[1, 5, 9, 30]])
+DESCRIBED = {"huggingface": {"config": {"model_type": "llama"}}}
+
+
+def new_model(settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def from_pretrained(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+@pytest.mark.parametrize("settings", CONFIGS.values(), ids=CONFIGS)
+def test_an_export_loads_with_from_pretrained_and_gives_the_same_logits(tmp_path, settings):
+    model = new_model(settings)
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    save(state, tmp_path / "c", metadata=describe_model(model.config))
+    export(tmp_path / "c", tmp_path / "out")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["config.json", "model.safetensors"]
+    assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
+
+
+def save_sharded(weights, path, metadata):
+    mesh = init_device_mesh("cpu", (3,))
+    sharded = {name: distribute_tensor(t, mesh, [Shard(t.ndim - 1)]) for name, t in weights.items()}
+    save({"model": sharded}, path, metadata=metadata)
+
+
+def test_a_sharded_checkpoint_exports_in_slabs_to_several_files_with_its_tokenizer(tmp_path, monkeypatch):
+    model = new_model(CONFIGS["llama"])
+    words = Tokenizer(models.WordLevel({"?": 0, "über": 1, "all": 2}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages }}")
+    metadata = describe_model(model.config, tokenizer, transformers.GenerationConfig(max_new_tokens=7))
+    run_ranks(3, save_sharded, model.state_dict(), tmp_path / "c", metadata)
+
+    monkeypatch.setattr(exporting, "_SLAB", 1000)
+    export(tmp_path / "c", tmp_path / "out", shard_bytes=8000)
+    assert len(list((tmp_path / "out").glob("model-*-of-*.safetensors"))) > 2
+    exported = from_pretrained(tmp_path / "out")
+    assert torch.equal(exported(TOKENS).logits, model(TOKENS).logits)
+    assert exported.generation_config.max_new_tokens == 7
+    again = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (again.encode("all über"), again.chat_template) == ([2, 1], "{{ messages }}")
+
+
+def test_floats_are_converted_on_request_and_the_config_says_so(tmp_path):
+    weights = {
+        "count": torch.arange(3),
+        "w": torch.randn(5, 3),
+        "s": torch.tensor(1.5),
+        "e": torch.ones(0, 2),
+    }
+    save({"model": weights}, tmp_path / "c", metadata=DESCRIBED)
+    export(tmp_path / "c", tmp_path / "out", dtype="bfloat16")
+    expected = {name: t.bfloat16() if t.is_floating_point() else t for name, t in weights.items()}
+    assert frozen(load_file(tmp_path / "out/model.safetensors")) == frozen(expected)
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_only_an_earlier_model_is_replaced_and_only_by_a_whole_one(tmp_path):
+    for value in (1, 2, 3):
+        save({"model": {"w": torch.full((2,), value)}}, tmp_path / f"c{value}", metadata=DESCRIBED)
+    with (tmp_path / "c3/rank-00000.safetensors").open("r+b") as shard:
+        shard.write(b"x")
+    out = tmp_path / "out"
+    out.mkdir()
+    export(tmp_path / "c1", out)
+    with pytest.raises(StorageError, match="is not empty"):
+        export(tmp_path / "c2", out)
+    with pytest.raises(StorageError, match="something other than a model"):
+        export(tmp_path / "c2", tmp_path / "c1", replace=True)
+    export(tmp_path / "c2", out, replace=True)
+    with pytest.raises(Damaged):
+        export(tmp_path / "c3", out, replace=True)
+    assert load_file(out / "model.safetensors")["w"].tolist() == [2, 2]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c1", "c2", "c3", "out"]
+
+
+@pytest.mark.parametrize("name", ["../escaped", "{folder}/escaped", "modeling.py", "large.json"])
+def test_a_manifest_cannot_make_the_export_write_elsewhere_or_without_bound(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("drawbar.checkpoint.model_files._LARGEST_IN_ALL", 1000)
+    packed = base64.b64encode(zlib.compress(bytes(5000 if name == "large.json" else 5))).decode()
+    metadata = {"huggingface": {"config": {}, "files": {name.format(folder=tmp_path): packed}}}
+    save({"model": {"w": torch.ones(1)}}, tmp_path / "c", metadata=metadata)
+    with pytest.raises(Damaged):
+        export(tmp_path / "c", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["c"]
