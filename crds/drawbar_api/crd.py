@@ -84,7 +84,7 @@ def _structural(node: Schema, definitions: Schema, with_defaults: bool) -> Schem
     def convert(child: Schema) -> Schema:
         return _structural(child, definitions, with_defaults)
 
-    values = node.pop("additionalProperties", None)
+    values: Any = node.pop("additionalProperties", None)
     if "properties" in node:
         node["properties"] = {name: convert(child) for name, child in node["properties"].items()}
     elif values is True:

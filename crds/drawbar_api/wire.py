@@ -144,6 +144,7 @@ class Failure:
     log_tail: str = ""
     secondary: bool = False  # it lost a peer or was waiting for one: the cause is probably elsewhere
     fatal: bool = False  # no restart can help
+    collectives: int | None = None  # that a hung rank had entered: the one with the fewest stopped first
 
 
 # Of the ranks of `Report.attempt`. Stopped: ended after a planned stop began, whatever the exit

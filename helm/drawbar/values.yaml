@@ -65,3 +65,13 @@ dashboard:
 # A DaemonSet that labels nodes with their NVLink and GPUDirect Storage.
 probe:
   enabled: false
+  intervalSeconds: 600
+  # Where to try GPUDirect Storage: a folder on the node, or a claim in the release's namespace.
+  gdsHostPath: ""
+  gdsClaimName: ""
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}

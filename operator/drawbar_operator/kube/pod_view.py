@@ -39,7 +39,7 @@ def read_owned_pod(raw: Json) -> OwnedPod | None:
         return None
     spec, status = raw["spec"], raw.get("status", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
-    trainer = next((c for c in status.get("containerStatuses", []) if c["name"] == names.CONTAINER), {})
+    trainer: Json = next((c for c in status.get("containerStatuses", []) if c["name"] == names.CONTAINER), {})
     state = trainer.get("state", {})
     ran = state.get("terminated", {}).get("startedAt") and state["terminated"].get("reason") != "StartError"
     pod = Pod(

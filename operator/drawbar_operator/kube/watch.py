@@ -95,7 +95,7 @@ class Watcher:
         kopf.on.login(registry=registry)(login)
         for resource in WATCHED:
 
-            async def pass_on(event: kopf.RawEvent, param: Resource, **_: Any) -> None:
+            async def pass_on(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
                 self._loop.call_soon_threadsafe(self._receive, param, event["type"], dict(event["object"]))
 
             watch = kopf.on.event(resource.api_version, resource.plural, param=resource, registry=registry)

@@ -143,5 +143,6 @@ def _describe(draft: Draft, active: ActiveAttempt) -> None:
         draft.enter("Running")
         return
     activity = next((report.activity for report in heard if report.activity), "starting the ranks")
-    phase = "Starting" if draft.control.interrupted_at is None else "Recovering"
-    draft.enter(phase, Problem("StartingRanks", f"attempt {draft.status.attempt}: {activity}"))
+    draft.enter(
+        draft.phase_before_running, Problem("StartingRanks", f"attempt {draft.status.attempt}: {activity}")
+    )

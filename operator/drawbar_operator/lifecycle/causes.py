@@ -1,5 +1,6 @@
 """What became of each worker of an attempt, and which of many mishaps came first."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,7 +14,6 @@ Fate = Literal["Pending", "Running", "Succeeded", "Stopped", "Halted", "Failed",
 
 # The kubelet found the container missing, as after a reboot.
 _VANISHED = ("ContainerStatusUnknown", "Unknown")
-_PLAIN_REASONS = ("ExitCode", "")
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,14 @@ def first_cause(draft: Draft, members: list[Member], planned: Cause | None) -> C
     return Cause("Halted", "the ranks were stopped for a failure whose report was lost")
 
 
-def _precedence(draft: Draft, failure: wire.Failure) -> tuple[bool, bool, bool, bool, float]:
+def _precedence(draft: Draft, failure: wire.Failure) -> tuple[float, ...]:
     listed = failure.exit_code in draft.spec.recovery.fail_on_exit_codes
-    return (not failure.fatal, failure.secondary, not listed, failure.reason in _PLAIN_REASONS, failure.time)
+    entered = math.inf if failure.collectives is None else failure.collectives
+    return (
+        not failure.fatal,
+        failure.secondary,
+        not listed,
+        failure.reason == "ExitCode",
+        entered,
+        failure.time,
+    )

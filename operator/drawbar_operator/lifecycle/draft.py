@@ -28,6 +28,10 @@ class Draft:
         self.warning: str = ""  # while it is
         self.hung = False
 
+    @property
+    def phase_before_running(self) -> Phase:
+        return "Starting" if self.control.interrupted_at is None else "Recovering"
+
     def members(self) -> list[Pod | None]:
         """The running attempt's pods by index; None for one that has vanished."""
         return [self.pods.get(id) for id in self.control.active.members] if self.control.active else []

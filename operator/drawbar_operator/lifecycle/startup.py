@@ -45,7 +45,7 @@ def work_towards_an_attempt(draft: Draft) -> None:
     elif draft.now < draft.control.not_before and not workers:
         _back_off(draft)
     else:
-        offer = gang.ask(draft, workers, may_grow=not sized)
+        offer = gang.ask(draft, workers, may_grow=not whole)
         if not (offer and _take(draft, offer, workers, whole)) and whole:
             _start_when_ready(draft, [workers[index] for index in range(len(workers))])
 
@@ -113,7 +113,7 @@ def _start_when_ready(draft: Draft, workers: list[Pod]) -> None:
         pod = next((pod for pod in unready if pod.waiting), None)
         message = casualties.why_unready(pod) if pod else _waiting_for(unready, len(workers))
         why = Problem(pod.waiting.reason if pod and pod.waiting else "StartingPods", message)
-        draft.enter("Starting" if draft.control.interrupted_at is None else "Recovering", why)
+        draft.enter(draft.phase_before_running, why)
     elif draft.now < draft.control.not_before:
         _back_off(draft)
     else:

@@ -50,7 +50,7 @@ def worker_template(job: TrainingJob, settings: PodSettings) -> Json:
     if _uses_default_image(job, container, settings):
         _restrict(spec, container)
     if job.spec.launch == "PerRank":
-        container["command"] = ["python", "-m", "drawbar.agent"]
+        container["command"] = ["python", "-P", "-m", "drawbar.agent"]
     else:
         container["command"] = job.spec.command
     if job.spec.priority_class_name:
@@ -85,7 +85,7 @@ def _base_pod(job: TrainingJob, settings: PodSettings) -> Json:
         volumes[_TOKEN_FOLDER] = {"name": "drawbar-token", "projected": {"sources": [token]}}
 
     workers = job.spec.workers
-    resources = {"requests": {}, "limits": {}} | workers.resources.to_json()
+    resources: Json = {"requests": {}, "limits": {}} | workers.resources.to_json()
     if workers.gpus_per_worker:
         resources["limits"] |= {names.GPU_RESOURCE: workers.gpus_per_worker}
     container = {
