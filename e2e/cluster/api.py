@@ -2,9 +2,14 @@
 
 import json
 import ssl
+import tempfile
 import urllib.error
 import urllib.request
-from typing import Any
+from base64 import b64decode
+from pathlib import Path
+from typing import Any, Self
+
+from ruamel.yaml import YAML
 
 from e2e.cluster.shell import ClusterError
 
@@ -26,6 +31,19 @@ class Api:
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
         )
+
+    @classmethod
+    def from_kubeconfig(cls, path: Path) -> Self:
+        """Reads the kubeconfigs that the providers write: a token, or a client certificate."""
+        config = YAML(typ="safe").load(path)
+        cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
+        tls = ssl.create_default_context(cadata=b64decode(cluster["certificate-authority-data"]).decode())
+        if "client-key-data" in user:
+            with tempfile.NamedTemporaryFile() as pair:
+                pair.write(b64decode(user["client-certificate-data"]) + b64decode(user["client-key-data"]))
+                pair.flush()
+                tls.load_cert_chain(pair.name)
+        return cls(cluster["server"], tls, user.get("token"))
 
     def request(self, method: str, path: str, body: Any = None, content_type: str | None = None) -> Any:
         """Returns the decoded JSON, or the text of another answer. A PATCH is a merge patch by default."""

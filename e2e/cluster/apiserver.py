@@ -3,9 +3,9 @@
 import json
 import secrets
 import socket
-import ssl
 import subprocess
 import tempfile
+from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -45,10 +45,13 @@ def issue_credentials(folder: Path, address: str, users: Mapping[str, str]) -> d
 
 
 def write_kubeconfig(path: Path, url: str, ca_file: Path, token: str) -> None:
+    authority = b64encode(ca_file.read_bytes()).decode()
     config = {
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{"name": "drawbar", "cluster": {"server": url, "certificate-authority": str(ca_file)}}],
+        "clusters": [
+            {"name": "drawbar", "cluster": {"server": url, "certificate-authority-data": authority}}
+        ],
         "users": [{"name": "drawbar", "user": {"token": token}}],
         "contexts": [{"name": "drawbar", "context": {"cluster": "drawbar", "user": "drawbar"}}],
         "current-context": "drawbar",
@@ -113,7 +116,7 @@ def bare_api_server(*flags: str) -> Iterator[BareApiServer]:
         port, etcd_port, peer_port = _free_ports(3)
         url, ca_file = f"https://127.0.0.1:{port}", folder / "api.crt"
         write_kubeconfig(folder / "kubeconfig", url, ca_file, token)
-        api = Api(url, ssl.create_default_context(cafile=ca_file), token)
+        api = Api.from_kubeconfig(folder / "kubeconfig")
         log = folder / "log"
         serve = [
             *api_server_command(folder, "127.0.0.1", port, etcd_port),

@@ -1,0 +1,53 @@
+"""`python -m e2e up|down|demo`: what the Makefile's cluster targets run."""
+
+import argparse
+import signal
+import sys
+
+from e2e.cluster import ClusterError, Unavailable, lifetime, paths
+from e2e.cluster.shell import say
+
+
+def up() -> int:
+    lifetime.up(lifetime.choose_provider())
+    say(f'The cluster is up. To use it:\n  export KUBECONFIG="{paths.KUBECONFIG}" PATH="{paths.BIN}:$PATH"')
+    return 0
+
+
+def down() -> int:
+    try:
+        provider = lifetime.choose_provider()
+    except Unavailable as error:
+        say(f"Nothing was taken down: {error}")
+        return 1 if paths.STATE.exists() else 0
+    lifetime.down(provider)
+    say("The cluster is down.")
+    return 0
+
+
+def demo() -> int:
+    from e2e.demo import main
+
+    return main()
+
+
+def main() -> int:
+    commands = {"up": up, "down": down, "demo": demo}
+    parser = argparse.ArgumentParser(
+        prog="python -m e2e", description="The test cluster: see docs/testing.md."
+    )
+    parser.add_argument("command", choices=commands)
+    command = commands[parser.parse_args().command]
+    # So that a demo which is told to end still takes its cluster down.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return command()
+    except (ClusterError, TimeoutError) as error:
+        say("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
