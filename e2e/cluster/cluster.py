@@ -73,6 +73,9 @@ class Cluster:
 
     def install(self, **values: Any) -> None:
         """Installs or upgrades the chart with `values` on top of the cluster's own, and waits for it."""
+        # Helm installs a chart's CRDs but never upgrades them.
+        if self.get("/apis/drawbar.dev") is not None:
+            self.kubectl("apply", "--server-side", "--force-conflicts", "-f", self.chart / "crds")
         own = paths.STATE / "values.json"
         own.write_text(json.dumps(self.values()))
         self.helm(

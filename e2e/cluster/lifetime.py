@@ -20,7 +20,7 @@ COMPLETE = paths.STATE / "complete"
 
 
 def choose_provider() -> Provider:
-    """The one that CLUSTER names; else the one that this checkout last started; else the first that can run."""
+    """The one that CLUSTER names; else the last one started here; else the first that can run."""
     wanted = os.environ.get("CLUSTER") or (STARTED_BY.read_text() if STARTED_BY.exists() else None)
     if wanted and wanted not in PROVIDERS:
         raise ClusterError(f"CLUSTER must be {' or '.join(PROVIDERS)}, not {wanted!r}")

@@ -23,6 +23,10 @@ from e2e.cluster.tools import cache_root, cached, fingerprint, locked
 BLOBS = "io.containerd.content.v1.content/blobs/sha256"
 SNAPSHOTS = "io.containerd.snapshotter.v1.overlayfs/snapshots"
 DATABASES = ("io.containerd.metadata.v1.bolt/meta.db", "io.containerd.snapshotter.v1.overlayfs/metadata.db")
+SEED_CONFIG = """
+version = 2
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
+"""
 
 
 def pause_image(builder: Buildah) -> str:
@@ -37,9 +41,7 @@ def seed(builder: Buildah, images: Sequence[str]) -> Path:
     def fill(root: Path) -> None:
         with step("Unpacking the images' dependencies (once)"), tempfile.TemporaryDirectory() as scratch:
             socket, config = Path(scratch, "containerd.sock"), Path(scratch, "config.toml")
-            config.write_text(
-                'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n'
-            )
+            config.write_text(SEED_CONFIG)
             isolated = ("setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--net")
             flags = (
                 f"--config={config}",
