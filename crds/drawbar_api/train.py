@@ -82,6 +82,13 @@ class Optimizer(Model):
     )
 
 
+class Validation(Model):
+    every_steps: Positive = 500
+    """Measure the validation loss at each multiple of this step, and at the last step."""
+    batches: Positive = 50
+    """The most global batches to measure it on. They are spread evenly over the held-out data."""
+
+
 class Train(Model):
     model: ModelSource
     """The causal language model to train. It cannot change."""
@@ -97,6 +104,8 @@ class Train(Model):
     """The most sequences in one forward pass of a rank. Default: the rank's whole share of a step."""
     optimizer: Optimizer = Optimizer()
     """AdamW, with a linear warm-up and a cosine decay."""
+    validation: Validation = Validation()
+    """How often the loss on the held-out data is measured, and on how much of it."""
     sharding: Literal["Auto", "Replicate", "Full", "Hybrid"] = "Auto"
     """Replicate is DDP, Full is FSDP2, Hybrid shards within a worker. Auto chooses by memory."""
     precision: Literal["fp32", "bf16-mixed"] | None = None

@@ -1,0 +1,61 @@
+import errno
+import os
+import signal
+import tempfile
+import time
+
+import torch.distributed as dist
+
+from drawbar.train.cache import cache_root, made_once
+from drawbar_api import names
+from tests.ranks import run_ranks, start_process
+
+
+def _make_together(root):
+    def make(folder):
+        (root / f"maker-{os.getpid()}").touch()
+        time.sleep(0.2)
+        (folder / "file").write_text("whole")
+
+    dist.barrier()
+    return (made_once(root, "thing", 1, "making", make) / "file").read_text()
+
+
+def test_one_rank_makes_a_folder_and_all_get_it_whole(tmp_path):
+    assert run_ranks(3, _make_together, tmp_path) == ["whole"] * 3
+    assert len(list(tmp_path.glob("maker-*"))) == 1
+
+
+def _die_half_way(root):
+    def make(folder):
+        (folder / "half").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    made_once(root, "thing", 1, "making", make)
+
+
+def test_what_a_killed_maker_left_is_removed_and_never_used(tmp_path):
+    start_process(_die_half_way, tmp_path).join()
+    assert list(tmp_path.rglob("half"))
+    folder = made_once(tmp_path, "thing", 1, "making", lambda out: (out / "whole").touch())
+    assert (folder / "whole").exists() and not list(tmp_path.rglob("half"))
+
+
+def test_with_no_locks_the_first_to_finish_wins(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "not implemented")
+
+    def overtaken(folder):
+        made_once(tmp_path, "thing", 1, "making", lambda out: (out / "first").touch())
+        (folder / "second").touch()
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    assert [path.name for path in made_once(tmp_path, "thing", 1, "making", overtaken).iterdir()] == ["first"]
+
+
+def test_the_cache_is_on_the_volume_if_there_is_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.delenv(names.CHECKPOINT_DIR_ENV, raising=False)
+    assert cache_root().parent == tmp_path
+    monkeypatch.setenv(names.CHECKPOINT_DIR_ENV, str(tmp_path / "job"))
+    assert cache_root() == tmp_path / "job/.drawbar-cache"

@@ -1,0 +1,166 @@
+import gzip
+import os
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from drawbar.train.tokenizer import load_tokenizer
+from tests.train.support import PROSE, corpus_of, fatal, jsonl, save_tokenizer, written
+
+TEXT = "First line\n\nΔεύτερη γραμμή 日本語 עברית 🙂\u2028<0x41>\n  indented\n"
+TEXTS = ["one", "två\nrader", "三\u2028"]
+ROWS = jsonl({"text": text, "id": 1} for text in TEXTS)
+BOM = "\ufeff"
+
+
+@pytest.fixture(scope="module")
+def tokenizer_folders(tmp_path_factory):
+    return {
+        style: save_tokenizer(tmp_path_factory.mktemp(style), style) for style in ("bytelevel", "metaspace")
+    }
+
+
+def parquet(path, **columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.txt", TEXT),
+        ("crlf.txt", TEXT.replace("\n", "\r\n")),
+        ("cr.txt", TEXT.replace("\n", "\r")),
+        ("bom.txt", BOM + TEXT),
+        ("unended.txt", TEXT[:-1]),
+        ("blank-around.txt", "\n\r\n" + TEXT + "\n" * 200_000),
+        ("no [suffix]", TEXT),
+        ("zipped.TXT.GZ", gzip.compress((BOM + TEXT).encode())),
+    ],
+    ids=lambda value: value if len(value) < 20 else "",
+)
+def test_a_text_file_gives_the_same_tokens_however_it_was_saved(tmp_path, name, content):
+    assert corpus_of(written(tmp_path / name, content)).tokens.tobytes() == TEXT.encode() + b"\0"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.jsonl", ROWS),
+        ("windows.jsonl", BOM + ROWS.replace("\n", "\r\n")),
+        ("blank.jsonl", "\n" + ROWS.replace("\n", "\n \t\n")),
+        ("unended.json", ROWS[:-1]),
+        ("joined.ndjson", BOM + ROWS.replace("\n", "\n" + BOM)),
+        ("empty-row.jsonl", '{"text": ""}\n' + ROWS),
+        ("escaped.jsonl", ROWS.replace("å", "\\u00e5")),
+        ("zipped.jsonl.gz", gzip.compress(ROWS.encode())),
+        ("rows.parquet", None),
+    ],
+    ids=lambda value: value if value and len(value) < 20 else "",
+)
+def test_rows_give_the_same_tokens_however_they_were_saved(tmp_path, name, content):
+    path = written(tmp_path / name, content) if content else parquet(tmp_path / name, text=TEXTS)
+    assert corpus_of(path).tokens.tobytes() == "".join(text + "\0" for text in TEXTS).encode()
+
+
+@pytest.mark.parametrize("style", ["bytelevel", "metaspace"])
+@pytest.mark.parametrize("text", [PROSE * 2, PROSE.replace("\n", " ") * 2], ids=["lines", "one huge line"])
+def test_a_long_text_gives_the_tokens_of_the_uncut_text(tmp_path, tokenizer_folders, style, text):
+    text, folder = text.strip() + "\n", tokenizer_folders[style]
+    path = written(tmp_path / "long.txt", text.replace("\n", "\r\n"))
+    tokenizer = load_tokenizer(folder)
+    assert corpus_of(path, tokenizer=folder).tokens.tolist() == [
+        *tokenizer.encode(text),
+        tokenizer.eos_token_id,
+    ]
+
+
+def test_a_huge_line_with_no_spaces_loses_nothing(tmp_path, tokenizer_folders):
+    text, folder = "語the🙂" * 20_000 + "\n", tokenizer_folders["bytelevel"]
+    tokens = corpus_of(written(tmp_path / "line.txt", text), tokenizer=folder).tokens
+    assert load_tokenizer(folder).decode(tokens[:-1].tolist()) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.jsonl", ROWS + '\n{"text": "cut', "line 5: not a JSON object"),
+        ("a.jsonl", ROWS + '{"body": "x"}', "line 4: no field 'text'; the fields are 'body'"),
+        ("a.jsonl", '{"text": null}', "line 1: 'text' must be text, not null"),
+        ("a.jsonl", '{"text": 7}', "line 1: 'text' must be text, not int"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: 'text' holds half"),
+        ("a.jsonl", "[" * 100_000, "line 1: not a JSON object"),
+        ("a.json", '[{"text": "x"}]', "line 1: each line must be one JSON object"),
+        ("a.jsonl", ROWS.encode() + b'{"text": "\xe5"}', "line 4: not UTF-8"),
+        ("a.txt", b"line\r\n" * 30_000 + b"sm\xf6r\n", "line 30001: not UTF-8"),
+        ("a.txt", "wide".encode("utf-16-le"), "line 1: not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(ROWS.encode())[:-9], "not a whole gzip file"),
+        ("a.txt.gz", "plain", "not a whole gzip file"),
+        ("a.parquet", "plain", "not a readable Parquet file"),
+        ("a.csv", "text\nx\n", "tables are not read"),
+    ],
+    ids=lambda value: "",
+)
+def test_a_bad_file_is_named_with_its_line_and_leaves_no_tokens(tmp_path, name, content, expected):
+    path = written(tmp_path / name, content)
+    message = fatal("BadData", corpus_of, written(tmp_path / "good.txt", TEXT), path)
+    assert message.startswith(str(path)) and expected in message
+    assert not [entry for entry in (tmp_path / ".cache").iterdir() if entry.is_dir()]
+
+
+def test_a_bad_parquet_row_or_column_is_named(tmp_path):
+    path = parquet(tmp_path / "a.parquet", body=["x"] * 300 + [None])
+    assert fatal("BadData", corpus_of, path) == f"{path}: no field 'text'; the fields are 'body'"
+    assert fatal("BadData", corpus_of, path, textField="body").startswith(f"{path}, row 301: ")
+
+
+def test_every_pattern_must_match_a_file(tmp_path):
+    good = written(tmp_path / "a.txt", TEXT)
+    assert f"{tmp_path}/*.jsonl matches no file" in fatal(
+        "DataNotFound", corpus_of, good, tmp_path / "*.jsonl"
+    )
+    assert f"try {tmp_path}/*" in fatal("DataNotFound", corpus_of, good, tmp_path)
+
+
+def test_files_with_no_text_are_refused(tmp_path):
+    fatal("TooLittleData", corpus_of, written(tmp_path / "a.txt", BOM + "\n\n"))
+
+
+def test_files_are_read_once_each_by_pattern_and_then_by_name(tmp_path):
+    for name in "cab":
+        written(tmp_path / f"{name}.txt", name)
+    assert corpus_of(tmp_path / "c.txt", tmp_path / "*.txt").tokens.tobytes() == b"c\n\0a\n\0b\n\0"
+
+
+def test_tokens_are_reused_until_the_file_changes(tmp_path):
+    path = written(tmp_path / "a.txt", "old")
+    corpus_of(path)
+    stamp = path.stat().st_mtime_ns
+    written(path, "new")
+    os.utime(path, ns=(stamp, stamp))
+    assert corpus_of(path).tokens.tobytes() == b"old\n\0"
+    os.utime(path, ns=(stamp, stamp + 10**9))
+    assert corpus_of(path).tokens.tobytes() == b"new\n\0"
+
+
+@pytest.mark.parametrize("name", ["one-line.txt", "rows.jsonl"])
+def test_ten_times_the_corpus_allocates_no_more(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("drawbar.train.text._BATCH", 1 << 14)
+    monkeypatch.setattr("drawbar.train.rows._BLOCK", 1 << 14)
+    unit = "word " * 200 if name.endswith(".txt") else jsonl([{"text": "word " * 200}])
+    corpus_of(written(tmp_path / "imports.txt", TEXT))
+    peaks = []
+    for repeats in (100, 1000):
+        path = written(tmp_path / f"{repeats}-{name}", unit * repeats)
+        tracemalloc.start()
+        assert len(corpus_of(path).tokens) > 1000 * repeats
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
+    written(tmp_path / "config.json", '{"model_type": "gpt2"}')
+    fatal("BadTokenizer", load_tokenizer, tmp_path)

@@ -1,0 +1,260 @@
+"""Building, initializing and stepping a model on real ranks, without a `Run`."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch.distributed.tensor import DTensor
+
+from drawbar.train.batches import Batches
+from drawbar.train.config import check_config, new_config, pretrained_config
+from drawbar.train.corpus import load_corpus
+from drawbar.train.learner import build_learner
+from drawbar.train.ranks import Ranks, find_ranks
+from drawbar.train.skeleton import build_skeleton
+from drawbar.train.weights import load_pretrained, randomize
+from tests.ranks import run_ranks
+from tests.train.support import (
+    LLAMA,
+    cache_beside,
+    chat,
+    corpus_of,
+    fatal,
+    jsonl,
+    save_pretrained,
+    train_spec,
+    written,
+)
+
+GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64}
+MIXTRAL = LLAMA | {
+    "model_type": "mixtral",
+    "intermediate_size": 24,
+    "num_key_value_heads": 2,
+    "num_local_experts": 4,
+}
+ALONE = Ranks(0, 1, 1, torch.device("cpu"))
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return corpus_of(written(tmp_path_factory.mktemp("text") / "a.txt", "some text " * 50))
+
+
+def whole_weights(model):
+    state = model.state_dict()
+    return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in state.items()}
+
+
+def _learn(spec, cache, ranks):
+    corpus = load_corpus(spec.data, spec.sequence_length, None, cache)
+    model = build_skeleton(new_config(spec.model.config, corpus))
+    learner, batches = build_learner(model, spec, ranks), Batches(corpus, spec, ranks.rank, ranks.world_size)
+    randomize(model, spec.seed)
+    first = {name: tensor.clone() for name, tensor in whole_weights(model).items()}
+    losses = [learner.validate(batches.validation())]
+    losses += [learner.step(step, batches.training(step)).item() for step in range(spec.steps)]
+    return first, [*losses, learner.validate(batches.validation())]
+
+
+def _learn_each(specs, cache):
+    ranks = find_ranks()
+    pairs = dataclasses.replace(ranks, worker_size=2)
+    return [_learn(spec, cache, pairs if spec.sharding == "Hybrid" else ranks) for spec in specs]
+
+
+@pytest.fixture(scope="module")
+def talk(tmp_path_factory):
+    """Answers of very different lengths, so that a mean of the ranks' means would be wrong."""
+    rows = [chat(f"q{index}", "abc " * (index % 7) + "!") for index in range(30)]
+    return written(tmp_path_factory.mktemp("talk") / "a.jsonl", jsonl(rows))
+
+
+def talk_spec(talk, **changes):
+    data, optimizer = {"files": [str(talk)], "format": "Chat"}, {"learningRate": 0.01}
+    return train_spec(data=data, optimizer=optimizer, sequenceLength=48, **{"globalBatch": 5} | changes)
+
+
+@pytest.mark.parametrize(
+    ("world_size", "modes"), [(2, ["Replicate", "Full"]), (3, ["Replicate", "Full"]), (4, ["Hybrid"])]
+)
+def test_the_same_global_batch_gives_the_same_loss_on_any_ranks(talk, world_size, modes):
+    cache = cache_beside(talk)
+    for global_batch, micro_batch in [(5, 1), (2, None)]:
+        first, losses = _learn(talk_spec(talk, globalBatch=global_batch), cache, ALONE)
+        assert losses[-1] < losses[0] - 0.2
+        specs = [talk_spec(talk, globalBatch=global_batch, microBatch=micro_batch, sharding=m) for m in modes]
+        for results in run_ranks(world_size, _learn_each, specs, cache):
+            for their_first, their_losses in results:
+                torch.testing.assert_close(their_first, first, rtol=0, atol=0)
+                assert their_losses == pytest.approx(losses, rel=1e-5)
+
+
+def test_the_step_is_that_of_a_plain_loop_over_the_models_own_loss(talk):
+    spec = talk_spec(talk, microBatch=2, steps=3)
+    spec = spec.model_copy(update={"optimizer": spec.optimizer.model_copy(update={"grad_clip": 0.5})})
+    first, losses = _learn(spec, cache_beside(talk), ALONE)
+    corpus = corpus_of(talk, format="Chat", length=48)
+    model = transformers.AutoModelForCausalLM.from_config(new_config(LLAMA, corpus))
+    model.load_state_dict(first)
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99))
+    for step, rate in enumerate([0.01, 0.0055, 0.001]):
+        (part,) = Batches(corpus, talk_spec(talk), 0, 1).training(step).passes
+        loss = model(part.inputs, labels=part.targets, shift_labels=part.targets).loss
+        assert loss.item() == pytest.approx(losses[1 + step], rel=1e-5)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_recomputing_changes_nothing_and_bf16_changes_little(talk):
+    changes = [{}, {"activationCheckpointing": True}, {"precision": "bf16-mixed"}]
+    specs = [talk_spec(talk, sharding=mode, **each) for mode in ("Replicate", "Full") for each in changes]
+    losses = [each for _, each in run_ranks(2, _learn_each, specs, cache_beside(talk))[0]]
+    for plain, recomputed, mixed in (losses[:3], losses[3:]):
+        assert recomputed == plain
+        assert mixed != plain and mixed == pytest.approx(plain, rel=0.01)
+
+
+def test_activation_checkpointing_keeps_less_for_the_backward_pass(corpus):
+    def kept(recompute):
+        spec, model = train_spec(activationCheckpointing=recompute), build_skeleton(new_config(LLAMA, corpus))
+        learner, saved = build_learner(model, spec, ALONE), []
+        randomize(model, 0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            learner.step(0, Batches(corpus, spec, 0, 1).training(0))
+        return len(saved)
+
+    assert kept(True) < kept(False) / 2
+
+
+@pytest.mark.parametrize(
+    "settings", [LLAMA | {"tie_word_embeddings": True}, GPT2, MIXTRAL], ids=lambda s: s["model_type"]
+)
+def test_random_weights_are_drawn_as_transformers_draws_them(corpus, settings):
+    models = [build_skeleton(new_config(settings, corpus)) for _ in range(2)]
+    for seed, model in enumerate(models):
+        build_learner(model, train_spec(), ALONE)
+        randomize(model, seed)
+    torch.manual_seed(0)
+    reference = transformers.AutoModelForCausalLM.from_config(models[0].config)
+    ours, theirs = dict(models[0].named_parameters()), dict(reference.named_parameters())
+    assert ours.keys() == theirs.keys()
+    for name, weight in theirs.items():
+        assert ours[name].square().mean().sqrt().item() == pytest.approx(
+            weight.square().mean().sqrt().item(), rel=0.35
+        )
+    torch.testing.assert_close(dict(models[0].named_buffers()), dict(reference.named_buffers()))
+    assert not torch.equal(*(model.get_input_embeddings().weight for model in models))
+
+
+def _load(folder, sharding="Full", ranks=None):
+    model = build_skeleton(pretrained_config(folder))
+    build_learner(model, train_spec(sharding=sharding), ranks or find_ranks())
+    load_pretrained(model, folder, cache_beside(folder))
+    return model
+
+
+def _load_each(folders):
+    return [whole_weights(_load(folder, mode)) for folder in folders for mode in ("Full", "Replicate")]
+
+
+def test_pretrained_weights_arrive_as_transformers_reads_them(tmp_path):
+    folders = [
+        save_pretrained(tmp_path / "in-parts", LLAMA, torch.bfloat16, max_shard_size="10KB"),
+        save_pretrained(tmp_path / "experts", MIXTRAL),
+        save_pretrained(tmp_path / "no-prefix", GPT2),
+    ]
+    path = folders[-1] / "model.safetensors"
+    stored = safetensors.torch.load(path.read_bytes())
+    safetensors.torch.save_file({k.removeprefix("transformer."): v for k, v in stored.items()}, path)
+    loaded = run_ranks(3, _load_each, folders)[-1]
+    for index, weights in enumerate(loaded):
+        reference = transformers.AutoModelForCausalLM.from_pretrained(
+            folders[index // 2], dtype=torch.float32
+        )
+        torch.testing.assert_close(weights, reference.state_dict(), rtol=0, atol=0)
+    assert len(list(tmp_path.glob(".cache/weights-*/"))) == 1  # the experts alone need converting
+
+
+def _memory(name):
+    return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _growth_while_building(folder, pretrained):
+    before = _memory("VmRSS")
+    model = build_skeleton(pretrained_config(folder))
+    build_learner(model, train_spec(sharding="Full"), find_ranks())
+    load_pretrained(model, folder, folder) if pretrained else randomize(model, 0)
+    return _memory("VmHWM") - before
+
+
+def test_no_rank_holds_the_whole_of_a_sharded_model(tmp_path):
+    large = LLAMA | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32}
+    size = (save_pretrained(tmp_path, large) / "model.safetensors").stat().st_size
+    for pretrained in (True, False):
+        assert max(run_ranks(4, _growth_while_building, tmp_path, pretrained)) < 0.75 * size
+
+
+def test_missing_misshapen_and_damaged_weights_are_refused(tmp_path):
+    folder = save_pretrained(tmp_path / "model", LLAMA)
+    path = folder / "model.safetensors"
+    stored = safetensors.torch.load(path.read_bytes())
+    safetensors.torch.save_file(stored | {"lm_head.weight": torch.zeros(3, 3)}, path)
+    fatal("BadModel", _load, folder, ranks=ALONE)
+    del stored["model.norm.weight"]
+    safetensors.torch.save_file(stored, path)
+    assert "model.norm.weight" in fatal("BadModel", _load, folder, ranks=ALONE)
+    path.write_bytes(path.read_bytes()[:-100])
+    fatal("BadModel", _load, folder, ranks=ALONE)
+    path.rename(folder / "pytorch_model.bin")
+    assert "never from pickles" in fatal("BadModel", _load, folder, ranks=ALONE)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "model_type must name a causal language model"),
+        ({"model_type": "lama"}, "did you mean llama?"),
+        ({"model_type": "t5"}, "model_type must name a causal language model"),
+        ({"model_type": "bert"}, "bert is not a causal language model"),
+        (LLAMA | {"hiddenSize": 8}, "did you mean hidden_size?"),
+        (LLAMA | {"hidden_size": "big"}, "hidden_size"),
+        (LLAMA | {"num_attention_heads": 3}, "attention heads"),
+        (LLAMA | {"num_key_value_heads": 3}, "num_key_value_heads"),
+        (LLAMA | {"hidden_size": 6}, "3"),
+        (LLAMA | {"hidden_act": "none"}, "none"),
+        (LLAMA | {"vocab_size": 100}, "the tokenizer has 256 tokens"),
+        (GPT2 | {"n_positions": 8}, "fewer than train.sequenceLength"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "quantized"),
+    ],
+)
+def test_a_bad_config_is_fatal_and_says_why(corpus, settings, expected):
+    def first_step():
+        config = new_config(settings, corpus)
+        check_config(config, corpus, 16)
+        learner = build_learner(build_skeleton(config), train_spec(), ALONE)
+        learner.step(0, Batches(corpus, train_spec(), 0, 1).training(0))
+
+    assert expected in fatal("BadModel", first_step)
+
+
+def test_settings_that_transformers_translates_are_taken(corpus):
+    assert new_config(LLAMA | {"rope_theta": 500.0}, corpus).rope_parameters["rope_theta"] == 500
+    assert new_config({"model_type": "gpt2", "hidden_size": 24}, corpus).n_embd == 24
+
+
+def test_a_mixture_of_experts_learns_from_its_balancing_loss_if_the_config_asks(talk):
+    def losses(**settings):
+        return _learn(talk_spec(talk, model={"config": MIXTRAL | settings}), cache_beside(talk), ALONE)[1]
+
+    plain, balanced = losses(), losses(output_router_logits=True, router_aux_loss_coef=1.0)
+    assert balanced[:2] == plain[:2] and balanced[2:] != plain[2:]

@@ -1,0 +1,229 @@
+"""Whole jobs on real ranks: `Run`, checkpoints, resumes and the output folder."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+
+from drawbar import FatalError, link
+from drawbar.folder import Owner, claim, committed_steps
+from drawbar.train.learner import Learner
+from drawbar.train.loop import train
+from drawbar.train.output import publish
+from drawbar.train.sources import gather_sources
+from drawbar_api import names, wire
+from tests.ranks import run_ranks
+from tests.train.support import LLAMA, PROSE, chat, fatal, jsonl, save_pretrained, train_spec, written
+
+DROPPING = {"config": LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}}
+
+
+def _job(spec, folder, *, environment=None, die_at=None, forbid=(), **checkpointing):
+    """Returns the progress that the agent would report, or the fatal error."""
+    settings = wire.Checkpointing(str(folder.parent), folder.name, "default/job", "uid", 0, 2, keep_last=9)
+    os.environ[names.CHECKPOINTING_ENV] = wire.encode(dataclasses.replace(settings, **checkpointing)).decode()
+    os.environ.update({names.CHECKPOINT_DIR_ENV: str(folder)} | (environment or {}))
+    step = Learner.step
+
+    def mortal_step(self, number, batch):
+        if die_at and number >= die_at and dist.get_rank() == 1 and committed_steps(folder):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return step(self, number, batch)
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(Learner, "step", mortal_step))
+        for name in forbid:
+            patches.enter_context(mock.patch(f"drawbar.train.{name}", side_effect=AssertionError(name)))
+        try:
+            train(spec)
+        except FatalError as error:
+            return error
+    return link.current().state.progress
+
+
+def _job_with(spec, folder, options):
+    return _job(spec, folder, **options)
+
+
+def run_job(world_size, spec, folder, **options):
+    results = run_ranks(world_size, _job_with, spec, folder, options)
+    return results[0]
+
+
+def output(folder):
+    return safetensors.torch.load((folder / "model/model.safetensors").read_bytes())
+
+
+def copy_of_step(folder, step, new):
+    name = f"step-{step:09d}"
+    shutil.copytree(folder / name, new / name)
+    return new
+
+
+@pytest.mark.parametrize(
+    ("sharding", "world_size", "worker_size"), [("Replicate", 3, 1), ("Full", 3, 1), ("Hybrid", 6, 2)]
+)
+def test_a_killed_job_ends_with_the_same_weights_bit_for_bit(tmp_path, sharding, world_size, worker_size):
+    spec = train_spec(
+        model=DROPPING,
+        sharding=sharding,
+        steps=6,
+        globalBatch=7,
+        microBatch=1,
+        validation={"everySteps": 3, "batches": 1},
+    )
+    environment = {"LOCAL_WORLD_SIZE": str(worker_size)}
+    calm = run_job(world_size, spec, tmp_path / "calm", environment=environment)
+    with pytest.raises(AssertionError, match="ended with exit code"):
+        run_job(world_size, spec, tmp_path / "killed", environment=environment, die_at=3)
+    assert committed_steps(tmp_path / "killed")[-1] in (2, 4)
+    forbid = ["loop.randomize", "corpus.load_tokenizer", "sources.load_tokenizer"]
+    resumed = run_job(world_size, spec, tmp_path / "killed", environment=environment, forbid=forbid)
+    torch.testing.assert_close(output(tmp_path / "killed"), output(tmp_path / "calm"), rtol=0, atol=0)
+    assert (resumed.step, resumed.loss, resumed.validation_loss) == (6, calm.loss, calm.validation_loss)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished") / "job"
+    return folder, run_job(2, train_spec(sharding="Full"), folder)
+
+
+def test_a_job_goes_on_at_another_size_and_sharding(finished, tmp_path):
+    folder, progress = finished
+    resized = run_job(3, train_spec(sharding="Replicate"), copy_of_step(folder, 2, tmp_path / "job"))
+    assert resized.validation_loss == pytest.approx(progress.validation_loss, rel=1e-6)
+    torch.testing.assert_close(output(tmp_path / "job"), output(folder))
+
+
+def test_the_specs_optimizer_settings_win_over_the_restored_ones(finished, tmp_path):
+    spec = train_spec(steps=6, optimizer={"learningRate": 1e-20})
+    assert run_job(1, spec, copy_of_step(finished[0], 4, tmp_path / "job")).step == 6
+    torch.testing.assert_close(output(tmp_path / "job"), output(finished[0]), rtol=0, atol=1e-12)
+
+
+def test_a_job_that_died_after_its_last_checkpoint_still_writes_the_model(finished, tmp_path):
+    folder, progress = finished
+    again = run_job(2, train_spec(sharding="Full"), copy_of_step(folder, 4, tmp_path / "job"))
+    assert again.validation_loss == progress.validation_loss
+    torch.testing.assert_close(output(tmp_path / "job"), output(folder), rtol=0, atol=0)
+
+
+def test_weights_taken_from_another_job_are_not_initialized_again(finished):
+    folder, spec = finished[0], train_spec(steps=1, optimizer={"learningRate": 1e-20}, seed=5)
+    run_job(1, spec, folder.with_name("heir"), init_from="job/step-000000004", init_weights_only=True)
+    torch.testing.assert_close(output(folder.with_name("heir")), output(folder), rtol=0, atol=1e-12)
+
+
+def test_the_output_loads_in_transformers_with_the_byte_tokenizer(finished):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(finished[0] / "model")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        finished[0] / "model", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert tokenizer.encode("på 語 .") == list("på 語 .".encode())
+    assert tokenizer.decode(list("på 語 .".encode())) == "på 語 ."
+    assert model.generate(
+        **tokenizer("a", return_tensors="pt"), min_new_tokens=3, max_new_tokens=3
+    ).shape == (1, 4)
+
+
+def test_an_earlier_output_is_set_aside_and_a_stale_attempt_cannot_replace_one(tmp_path):
+    def prepared(attempt):
+        staging, _ = claim(tmp_path, Owner("default/job", "uid", 0, attempt))
+        staging.close(release=False)
+        (draft := staging.begin(1)).mkdir()
+        written(draft / "by", str(attempt))
+        return staging, draft
+
+    publish(*prepared(1), tmp_path / "model")
+    stale = prepared(2)
+    publish(*prepared(3), tmp_path / "model")
+    with pytest.raises(FileNotFoundError):
+        publish(*stale, tmp_path / "model")
+    assert (tmp_path / "model/by").read_text() == "3"
+    assert [path.read_text() for path in tmp_path.glob("set-aside/*/by")] == ["1"]
+
+
+def test_a_pretrained_model_is_tuned_on_chat_and_exported_with_a_lower_loss(tmp_path):
+    start = save_pretrained(tmp_path / "start", LLAMA | {"tie_word_embeddings": True}, torch.bfloat16)
+    talk = written(tmp_path / "a.jsonl", jsonl(chat(word, "the answer") for word in PROSE.split()[:50]))
+    data = {"files": [str(talk)], "format": "Chat"}
+    spec = train_spec(
+        model={"pretrained": str(start)},
+        data=data,
+        sharding="Full",
+        steps=6,
+        sequenceLength=48,
+        optimizer={"learningRate": 0.02},
+    )
+    with pytest.raises(AssertionError, match="ended with exit code"):
+        run_job(2, spec, tmp_path / "job", die_at=3)
+    run_job(2, spec, tmp_path / "job", forbid=["loop.load_pretrained"])
+
+    def answer_loss(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        ids = tokenizer.apply_chat_template(chat("unseen", "the answer")["messages"], return_tensors="pt")[
+            "input_ids"
+        ]
+        labels = ids.clone()
+        labels[:, : -len(tokenizer.encode("the answer<|end|>\n"))] = labels[:, -1] = -100
+        return transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=labels).loss.item()
+
+    assert answer_loss(tmp_path / "job/model") < answer_loss(start) - 0.5
+
+
+def test_a_loss_that_is_not_finite_stops_the_job_before_it_is_checkpointed(tmp_path):
+    spec = train_spec(steps=50, optimizer={"learningRate": 1e30})
+    error = run_job(2, spec, tmp_path / "job", every_steps=1)
+    assert error.reason == "LossNotFinite"
+    assert not (tmp_path / "job/model").exists()
+    for path in tmp_path.glob("job/step-*/*.safetensors"):
+        assert all(each.isfinite().all() for each in safetensors.torch.load(path.read_bytes()).values())
+
+
+def _job_on_own_data(folder):
+    path = written(folder / f"{dist.get_rank()}.txt", f"{dist.get_rank()} " * 99)
+    return _job(train_spec(data={"files": [str(path)]}), folder / "job")
+
+
+def test_workers_that_see_different_data_are_stopped(tmp_path):
+    assert [error.reason for error in run_ranks(2, _job_on_own_data, tmp_path)] == ["DataDiffers"] * 2
+
+
+@pytest.mark.parametrize("name", ["step-000000004", "set-aside/model", "epoch-000000001"])
+def test_the_output_cannot_take_a_name_of_drawbars(name):
+    assert "train.output" in fatal("BadSpec", train, train_spec(output=name))
+
+
+def test_a_restart_needs_no_hub(tmp_path, monkeypatch):
+
+    source = save_pretrained(tmp_path / "hub", LLAMA)
+    spec = train_spec(
+        model={"pretrained": "org/model"}, data={"files": [str(written(tmp_path / "a", PROSE))]}
+    )
+    download = mock.Mock(
+        side_effect=lambda name, local_dir, **_: shutil.copytree(source, local_dir, dirs_exist_ok=True)
+    )
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert gather_sources(spec, tmp_path).description == gather_sources(spec, tmp_path).description
+    assert download.call_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_job_trains_and_resumes_on_a_gpu(tmp_path, compiled):
+    spec = train_spec(steps=40, compile=compiled, optimizer={"learningRate": 0.01})
+    gpu = {names.GPUS_ENV: "1"}
+    calm = run_job(1, spec, tmp_path / "calm", environment=gpu, every_steps=20)
+    resumed = run_job(1, spec, copy_of_step(tmp_path / "calm", 20, tmp_path / "resumed"), environment=gpu)
+    assert calm.validation_loss < 4
+    assert resumed.validation_loss == pytest.approx(calm.validation_loss, rel=0.01)

@@ -1,0 +1,1 @@
+"""The built-in trainer behind `spec.train`. Each rank runs `python -m drawbar.train`."""

@@ -1,0 +1,139 @@
+"""The corpus as tokens on disk: written once, then mapped into memory by every rank."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from drawbar import FatalError, alive
+from drawbar.train.cache import made_once, stamps
+from drawbar.train.chat import conversations, encode_conversation
+from drawbar.train.rows import bad_data, find_files
+from drawbar.train.text import Document, documents, encode_documents
+from drawbar.train.tokenizer import load_tokenizer
+from drawbar_api.train import Data
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1  # raise it when the same input would give other files
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    tokens: NDArray[np.unsignedinteger]
+    digest: int
+    vocabulary: int
+    largest_token: int
+    special_tokens: dict[str, int | None]  # by their names in a transformers config
+    # Chat only: which tokens the loss is taken on, and where each conversation starts and the last ends.
+    learned: NDArray[np.bool_] | None
+    starts: NDArray[np.int64] | None
+
+
+def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None, cache: Path) -> Corpus:
+    files = find_files(data.files or [])
+    chat = data.format == "Chat"
+    key = {
+        "version": _VERSION,
+        "files": stamps(files) if files else sys.version,
+        "tokenizer": tokenizer_folder and stamps(sorted(tokenizer_folder.glob("*.*"))),
+        "reading": [data.format, sequence_length if chat else data.text_field],
+    }
+
+    def write(folder: Path) -> None:
+        _check(files, data)
+        tokenizer = load_tokenizer(tokenizer_folder)
+        if chat:
+            chunks = _write_conversations(folder, files, tokenizer, sequence_length)
+        else:
+            source = (each for path in files for each in documents(path, data.text_field))
+            chunks = encode_documents(tokenizer, source if files else _sample())
+        _write_tokens(folder, chunks, tokenizer)
+
+    folder = made_once(cache, "tokens", key, "tokenizing the data", write)
+    facts = json.loads((folder / "corpus.json").read_text())
+    return Corpus(
+        folder=folder,
+        tokens=np.memmap(folder / "tokens", facts.pop("dtype"), "r"),
+        learned=np.memmap(folder / "learned", np.bool_, "r") if chat else None,
+        starts=np.memmap(folder / "starts", np.int64, "r") if chat else None,
+        **facts,
+    )
+
+
+def _sample() -> Iterator[Document]:
+    from pydoc_data.topics import topics
+
+    # Some topics repeat others, and a repeat in the held-out part would flatter the validation loss.
+    return ([text] for text in dict.fromkeys(topics.values()))
+
+
+def _check(files: list[Path], data: Data) -> None:
+    """Reading is far quicker than tokenizing, so a fault at the very end is found by reading first."""
+    for path in files:
+        if data.format == "Chat":
+            rows: Iterator[object] = conversations(path)
+        else:
+            rows = (block for document in documents(path, data.text_field) for block in document)
+        for _ in rows:
+            alive()
+
+
+def _write_conversations(folder: Path, files: list[Path], tokenizer: Any, length: int) -> Iterator[list[int]]:
+    """Yields each conversation's tokens, cut to one sequence, and writes the rest of what is known of it."""
+    if not tokenizer.chat_template:
+        raise FatalError(
+            "NoChatTemplate",
+            "format Chat needs a tokenizer with a chat template: set train.data.tokenizer to one that has it",
+        )
+    kept = cut = dropped = end = 0
+    where = ""
+    with (folder / "learned").open("wb") as learned_file, (folder / "starts").open("wb") as starts_file:
+        starts_file.write(np.int64(0).tobytes())
+        for where, messages in (row for path in files for row in conversations(path)):
+            ids, learned = encode_conversation(tokenizer, messages, where)
+            if not learned[1 : length + 1].any():
+                dropped += 1
+                continue
+            kept, cut, end = kept + 1, cut + (len(ids) > length + 1), end + min(len(ids), length + 1)
+            learned_file.write(learned[: length + 1].tobytes())
+            starts_file.write(np.int64(end).tobytes())
+            yield ids[: length + 1]
+    if dropped and not kept:
+        raise bad_data(where, f"like all the rows before it, has no answer within sequenceLength ({length})")
+    if cut or dropped:
+        message = (
+            "sequenceLength %d cuts %d of %d conversations short, and leaves out %d with no answer in it"
+        )
+        log.warning(message, length, cut, kept + dropped, dropped)
+
+
+def _write_tokens(folder: Path, chunks: Iterator[list[int]], tokenizer: Any) -> None:
+    vocabulary = max(tokenizer.get_vocab().values()) + 1
+    dtype = np.min_scalar_type(vocabulary - 1)
+    digest, largest = xxhash.xxh32(), 0
+    with (folder / "tokens").open("wb") as file:
+        for ids in chunks:
+            array = np.array(ids, dtype)
+            raw, largest = array.tobytes(), int(array.max(initial=largest))
+            digest.update(raw)
+            file.write(raw)
+        if not file.tell():
+            raise FatalError("TooLittleData", "train.data.files: the files hold no text")
+    special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    facts = {
+        "dtype": dtype.name,
+        "digest": digest.intdigest(),
+        "vocabulary": vocabulary,
+        "largest_token": largest,
+        "special_tokens": special,
+    }
+    (folder / "corpus.json").write_text(json.dumps(facts))

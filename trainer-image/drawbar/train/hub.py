@@ -1,0 +1,47 @@
+"""Finds the files of a model or a tokenizer: in a folder, or on the Hugging Face hub."""
+
+import os
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+from drawbar import FatalError
+from drawbar.train.cache import made_once
+
+# The small files come apart from the weights, so that bad data is found before a long download.
+SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def fetch(name: str, revision: str | None, patterns: list[str], cache: Path) -> Path:
+    if Path(name).is_dir():
+        return Path(name).absolute()
+    if name.startswith(("/", ".")):
+        raise FatalError("ModelNotFound", f"{name} is not a folder in this worker")
+
+    def download(folder: Path) -> None:
+        # A pod may have no home to write in.
+        os.environ.setdefault("HF_XET_CACHE", str(cache / "xet"))
+        scratch = folder / ".cache"
+        try:
+            huggingface_hub.snapshot_download(
+                name,
+                revision=revision,
+                local_dir=folder,
+                cache_dir=scratch / "hub",
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+            )
+        except RevisionNotFoundError:
+            raise FatalError("ModelNotFound", f"{name} has no revision {revision}") from None
+        except (RepositoryNotFoundError, HFValidationError):
+            raise FatalError(
+                "ModelNotFound",
+                f"{name} is neither a folder nor a model that the hub will serve. "
+                "A gated or private model needs HF_TOKEN in env, from an account that has access",
+            ) from None
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    return made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", download)

@@ -1,0 +1,150 @@
+"""Reads users' data files as a stream, and names the file and line of whatever is wrong."""
+
+import contextlib
+import glob
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+from drawbar import FatalError
+
+_BLOCK = 1 << 16  # characters
+_ROW_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+_TABLE_SUFFIXES = {".csv", ".tsv"}
+# Bytes that are not UTF-8 are read as surrogates, so that their line can be named.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def bad_data(where: str | Path, problem: str) -> FatalError:
+    return FatalError("BadData", f"{where}: {problem}")
+
+
+def find_files(patterns: Sequence[str]) -> list[Path]:
+    """Each file once: in the order of the patterns, and by name within one."""
+    found: dict[Path, Path] = {}
+    for pattern in patterns:
+        literal = Path(pattern)
+        names = [pattern] if literal.is_file() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+        files = [path for name in sorted(names) if (path := Path(name).absolute()).is_file()]
+        if not files:
+            hint = f"; it is a folder, so try {literal / '*'}" if literal.is_dir() else ""
+            raise FatalError("DataNotFound", f"train.data.files: {pattern} matches no file{hint}")
+        for path in files:
+            found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
+def kind_of(path: Path) -> Literal["text", "jsonl", "parquet"]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _TABLE_SUFFIXES:
+        raise bad_data(path, "tables are not read: save it as JSON Lines or Parquet")
+    return "parquet" if suffix == ".parquet" else "jsonl" if suffix in _ROW_SUFFIXES else "text"
+
+
+def text_blocks(path: Path) -> Iterator[str]:
+    """A text file in blocks, with no blank lines around it and one final newline."""
+    line, held_newlines, started = 1, 0, False
+    with _reading(path), _open_text(path) as file:
+        while block := file.read(_BLOCK):
+            _check_encoding(block, path, line)
+            line += block.count("\n")
+            block = block if started else block.lstrip("\n")
+            if body := block.rstrip("\n"):
+                yield "\n" * held_newlines + body
+                held_newlines, started = 0, True
+            held_newlines += len(block) - len(body)
+    if started:
+        yield "\n"
+
+
+def field_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
+    """Where each row of a JSON Lines or Parquet file is, and what it holds in `field`."""
+    with _reading(path):
+        yield from _parquet_values(path, field) if kind_of(path) == "parquet" else _json_values(path, field)
+
+
+def checked_text(value: Any, where: str, name: str) -> str:
+    if not isinstance(value, str):
+        raise bad_data(where, f"{name} must be text, not {'null' if value is None else type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise bad_data(where, f"{name} holds half of a UTF-16 surrogate pair") from None
+    return value
+
+
+def _json_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
+    with _open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            # Joining files leaves their byte order marks at the starts of lines.
+            line = line.removeprefix("\ufeff")
+            if not line.strip():
+                continue
+            where = f"{path}, line {number}"
+            _check_encoding(line, path, number)
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                detail = (
+                    f"{error.msg}, column {error.pos + 1}"
+                    if isinstance(error, json.JSONDecodeError)
+                    else error
+                )
+                raise bad_data(where, f"not a JSON object on one line ({detail})") from None
+            if not isinstance(row, dict):
+                raise bad_data(where, "each line must be one JSON object")
+            if field not in row:
+                raise _no_field(where, field, list(row))
+            yield where, row[field]
+
+
+def _parquet_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        # Without a buffer size, a whole row group is read at once, and that is often the whole file.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            if field not in file.schema_arrow.names:
+                raise _no_field(path, field, file.schema_arrow.names)
+            batches = file.iter_batches(batch_size=256, columns=[field], use_threads=False)
+            values = (value for batch in batches for value in batch.column(0).to_pylist())
+            for number, value in enumerate(values, 1):
+                yield f"{path}, row {number}", value
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise bad_data(path, f"not a readable Parquet file ({error})") from None
+
+
+def _no_field(where: str | Path, field: str, present: list[str]) -> FatalError:
+    names = ", ".join(repr(name[:40]) for name in present[:12]) or "none"
+    return bad_data(where, f"no field {field!r}; the fields are {names}")
+
+
+def _open_text(path: Path) -> TextIO:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _check_encoding(text: str, path: Path, first_line: int) -> None:
+    if match := _NOT_TEXT.search(text):
+        line = first_line + text.count("\n", 0, match.start())
+        raise bad_data(f"{path}, line {line}", "not UTF-8 text: save the file as UTF-8")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Faults of the file are fatal. Those of the storage under it may pass, so they are left to a restart."""
+    try:
+        yield
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise bad_data(path, f"not a whole gzip file ({error})") from None
+    except OSError as error:
+        # Arrow reports a damaged page as an OSError with no number.
+        if isinstance(error, PermissionError) or error.errno is None:
+            raise bad_data(path, f"cannot be read ({error.strerror or error})") from None
+        raise

@@ -1,0 +1,38 @@
+"""A model whose weights take no memory yet, and gets it one block at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from drawbar.train.config import blaming_the_model
+
+
+def build_skeleton(config: Any) -> Any:
+    """Parameters are on the meta device. Buffers are real: no checkpoint holds the rotary frequencies."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with blaming_the_model(), nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def blocks(model: Any) -> list[nn.Module]:
+    """The model's repeated layers: the units of sharding, of compilation and of initialization."""
+    names = set(model._no_split_modules or ())
+
+    def outermost(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            yield from [child] if type(child).__name__ in names else outermost(child)
+
+    return list(outermost(model))
+
+
+def allocate(module: nn.Module, device: torch.device) -> None:
+    """Gives memory, not values, to the module's parameters that have none. Tied ones stay tied."""
+    for parameter in [each for each in module.parameters() if each.is_meta]:
+        empty = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+        torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))

@@ -1,0 +1,48 @@
+"""What a job trains with, fetched and checked: the tokens, the model's config, and its description."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from drawbar.checkpoint.export import describe_model
+from drawbar.train import hub
+from drawbar.train.cache import made_once, stamps
+from drawbar.train.config import blaming_the_model, check_config, new_config, pretrained_config
+from drawbar.train.corpus import Corpus, load_corpus
+from drawbar.train.tokenizer import load_tokenizer
+from drawbar_api.train import Train
+
+
+@dataclass(frozen=True)
+class Sources:
+    corpus: Corpus
+    config: Any
+    description: dict[str, Any]  # goes into each checkpoint, so that any of them can be exported
+
+
+def gather_sources(spec: Train, cache: Path) -> Sources:
+    """After the first time this reads a few small files from the cache, and needs no network."""
+    model, named = spec.model, spec.data.tokenizer
+    folder = hub.fetch(model.pretrained, model.revision, hub.SETTINGS, cache) if model.pretrained else None
+    config = folder and pretrained_config(folder)
+    tokenizer = None if named == "bytes" else hub.fetch(named, None, hub.SETTINGS, cache) if named else folder
+    corpus = load_corpus(spec.data, spec.sequence_length, tokenizer, cache)
+    config = config or new_config(model.config or {}, corpus)
+    check_config(config, corpus, spec.sequence_length)
+
+    def describe(out: Path) -> None:
+        with blaming_the_model():
+            generation = None
+            if folder and (folder / "generation_config.json").exists():
+                generation = transformers.GenerationConfig.from_pretrained(folder)
+            description = describe_model(config, load_tokenizer(tokenizer), generation)
+        (out / "description.json").write_text(json.dumps(description))
+
+    key = [model.to_json(), folder and stamps(sorted(folder.glob("*.json"))), corpus.folder.name]
+    described = made_once(
+        cache, "description", [*key, transformers.__version__], "reading the model", describe
+    )
+    return Sources(corpus, config, json.loads((described / "description.json").read_text()))

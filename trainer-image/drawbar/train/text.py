@@ -1,0 +1,82 @@
+"""Turns documents of any size into tokens, a bounded piece at a time."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from drawbar.train.rows import checked_text, field_values, kind_of, text_blocks
+
+_PIECE = 1 << 14  # characters
+_BATCH = 1 << 18
+_LAST_WORD_BOUNDARY = re.compile(r".*\S(?= \S)", re.DOTALL)
+# Tokenized ahead of a piece from the middle of a document, since some tokenizers add a space at the start.
+_LEAD_IN = "\n"
+
+Document = Iterable[str]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    text: str
+    first: bool
+    last: bool
+
+
+def documents(path: Path, field: str) -> Iterator[Document]:
+    """A text file is one document, and so is each row of the other kinds."""
+    if kind_of(path) == "text":
+        yield text_blocks(path)
+    else:
+        for where, value in field_values(path, field):
+            yield [checked_text(value, where, repr(field))]
+
+
+def encode_documents(tokenizer: Any, source: Iterable[Document]) -> Iterator[list[int]]:
+    """Each document starts as the tokenizer starts a text, and ends with its end-of-text token."""
+    backend = tokenizer.backend_tokenizer
+    lead_in = backend.encode(_LEAD_IN, add_special_tokens=False).ids
+    opening = [token for token in backend.encode("a").ids[:1] if token == tokenizer.bos_token_id]
+    closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    for batch in _batches(piece for document in source for piece in _pieces(document)):
+        texts = [piece.text if piece.first else _LEAD_IN + piece.text for piece in batch]
+        for piece, encoding in zip(
+            batch, backend.encode_batch_fast(texts, add_special_tokens=False), strict=True
+        ):
+            ids = encoding.ids
+            if piece.first:
+                ids = opening + ids
+            elif ids[: len(lead_in)] == lead_in:
+                ids = ids[len(lead_in) :]
+            else:
+                ids = backend.encode(piece.text, add_special_tokens=False).ids
+            yield ids + closing if piece.last else ids
+
+
+def _pieces(document: Document) -> Iterator[_Piece]:
+    """Cuts between words where there are any, so that the tokens are those of the uncut text."""
+    text, first = "", True
+    for block in document:
+        text, start = text + block, 0
+        while len(text) - start > _PIECE:
+            boundary = _LAST_WORD_BOUNDARY.match(text, start, start + _PIECE)
+            end = boundary.end() if boundary else start + _PIECE
+            yield _Piece(text[start:end], first, last=False)
+            start, first = end, False
+        text = text[start:]
+    if text:
+        yield _Piece(text, first, last=True)
+
+
+def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    """The tokenizer spreads a batch over the cores."""
+    batch: list[_Piece] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text)
+        if size >= _BATCH or len(batch) >= 4096:
+            yield batch
+            batch, size = [], 0
+    yield batch

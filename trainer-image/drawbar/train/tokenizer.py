@@ -1,0 +1,44 @@
+"""The tokenizer of a job: one from a folder, or `bytes`."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from drawbar import FatalError
+
+_END = "\0"
+_BYTES_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def load_tokenizer(folder: Path | None) -> Any:
+    """None stands for `bytes`."""
+    if folder is None:
+        return _byte_tokenizer()
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise FatalError("BadTokenizer", f"no usable tokenizer in {folder}: {error}") from None
+    # Given a model's config and no vocabulary, transformers makes a tokenizer of the special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise FatalError("BadTokenizer", f"{folder} holds no tokenizer: set train.data.tokenizer")
+    backend.no_truncation()
+    backend.no_padding()
+    return tokenizer
+
+
+def _byte_tokenizer() -> Any:
+    """One token for each byte of UTF-8. Byte 0 ends a text, so the vocabulary has exactly 256."""
+    vocabulary = {_END: 0} | {f"<0x{byte:02X}>": byte for byte in range(1, 256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=_END, chat_template=_BYTES_CHAT_TEMPLATE
+    )
