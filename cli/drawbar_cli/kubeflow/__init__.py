@@ -1,0 +1,1 @@
+"""Translates Kubeflow PyTorchJobs, for `drawbar convert`."""
