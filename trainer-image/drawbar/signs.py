@@ -1,6 +1,7 @@
 """What a script can tell Drawbar, inside a `Run` or outside one. Standard library only."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from drawbar_api import names, wire
 
 TERMINATION_LOG = Path("/dev/termination-log")
 _MAX_MESSAGE = 2000
+_MAX_TERMINATION_BYTES = 4096  # Kubernetes cuts off the rest
 
 
 class FatalError(Exception):
@@ -56,6 +58,8 @@ def report_fatal(error: FatalError) -> None:
     if not agent.connected and names.ATTEMPT_ENV in os.environ and TERMINATION_LOG.exists():
         # With no agent, the container's termination message is the one way to reach the operator.
         with contextlib.suppress(OSError):
+            while len(wire.encode(failure)) > _MAX_TERMINATION_BYTES:
+                failure = dataclasses.replace(failure, message=failure.message[:-100])
             TERMINATION_LOG.write_bytes(wire.encode(failure))
 
 

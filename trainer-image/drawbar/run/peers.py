@@ -1,0 +1,77 @@
+"""The ranks of a run, on a gloo group of their own so that nothing here touches the training stream."""
+
+import contextlib
+import datetime
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+# A slow save must not trip a timeout. A dead peer is noticed at once, and agents judge hangs.
+_TIMEOUT = datetime.timedelta(hours=6)
+
+
+class Peers:
+    """The methods that talk are collective, and none may be called while a save is in flight."""
+
+    def __init__(self) -> None:
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.size = dist.get_world_size() if dist.is_initialized() else 1
+        self.group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.group is not None:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def on_leader(self, function: Callable[[], T]) -> T:
+        """Calls `function` on rank 0. Every rank gets what it returns or raises."""
+        if self.group is None:
+            return function()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [(function(), None)]
+            except Exception as error:
+                outcome = [(None, error)]
+        own = outcome[0]
+        dist.broadcast_object_list(outcome, group=self.group, group_src=0)
+        result, failure = own or outcome[0]
+        if failure is not None:
+            raise failure
+        return cast(T, result)
+
+    def open_store(self) -> dist.Store:
+        """A connection of its own, since the training thread may block on the default one."""
+        # torchrun's store outlives a restart of the ranks, and so would the keys.
+        prefix = self.on_leader(lambda: f"drawbar/{uuid.uuid4().hex}")
+        return dist.PrefixStore(prefix, self.group.get_group_store().clone())
+
+    def say(self, message: str) -> None:
+        if self.rank == 0:
+            with contextlib.suppress(OSError, ValueError):  # the log may be on the disk that is full
+                sys.stderr.write(f"drawbar: {message}\n")
+                sys.stderr.flush()
+
+    def close(self) -> None:
+        if self.group is not None:
+            dist.destroy_process_group(self.group)
+            self.group = None
+
+
+def collectives_entered() -> int | None:
+    """Over all of this rank's groups, by counters that torch does not promise to keep."""
+    try:
+        groups = list(dist.distributed_c10d._world.pg_map)
+        return sum(group._get_sequence_number_for_group() for group in groups) if groups else None
+    except (AttributeError, RuntimeError):
+        return None

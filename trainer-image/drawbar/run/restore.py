@@ -1,0 +1,149 @@
+"""Chooses the checkpoint that an attempt starts from, the same on every rank, and loads it."""
+
+import datetime
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from drawbar import checkpoint
+from drawbar.folder import Staging, committed_steps, step_name
+from drawbar.run.peers import Peers
+from drawbar.run.record import KEY, Record, read_record
+from drawbar.run.state import RANDOM, State
+from drawbar.signs import FatalError
+from drawbar_api import wire
+
+
+@dataclass
+class Restored:
+    step: int = 0
+    path: Path | None = None
+    commit: wire.Commit | None = None  # if the checkpoint is the job's own
+    metadata: dict[str, Any] = field(default_factory=dict)
+    record: Record = field(default_factory=Record)
+    exact: bool = False  # the generators were restored too
+
+
+@dataclass
+class Restorer:
+    settings: wire.Checkpointing
+    peers: Peers
+    checkpointer: checkpoint.Checkpointer
+    staging: Staging | None  # rank 0's
+    state: State
+    notes: list[str]
+
+    def restore(self) -> Restored:
+        folder = Path(self.settings.root, self.settings.folder)
+        steps = self.peers.on_leader(lambda: committed_steps(folder))
+        damage: dict[int, str] = {}
+        for step in reversed(steps):
+            try:
+                restored = self._load(folder / step_name(step), step)
+            except checkpoint.Damaged as error:
+                damage[step] = str(error)
+                continue
+            # Only now: with nothing moved, a job whose checkpoints are all damaged fails on every retry.
+            self.peers.on_leader(lambda: self._set_aside(damage))
+            self.notes += [
+                f"{step_name(bad)} is damaged and was set aside: {why}" for bad, why in damage.items()
+            ]
+            return restored
+        if damage:
+            raise FatalError(
+                "CheckpointsDamaged",
+                f"every checkpoint in {self.settings.folder} is damaged ({len(damage)} in all); repair one, "
+                f"or move them away to start over. {step_name(steps[-1])}: {damage[steps[-1]]}",
+            )
+        if self.settings.init_from is not None:
+            return self._init_from(self.settings.init_from)
+        return Restored(record=Record(self.settings.job_uid))
+
+    def _set_aside(self, damage: dict[int, str]) -> None:
+        assert self.staging is not None
+        for step, why in damage.items():
+            self.staging.set_aside(step, "damaged", why)
+
+    def _init_from(self, relative: str) -> Restored:
+        path = Path(self.settings.root, relative)
+        self.peers.on_leader(lambda: _require_checkpoint(path, relative))
+        try:
+            if not self.settings.init_weights_only:
+                restored = self._load(path, None)
+                restored.commit, restored.record = None, Record(self.settings.job_uid)
+                return restored
+            if not self.state.modules:
+                raise FatalError("BadInitFrom", "initFrom.weightsOnly needs a Run that was given a model")
+            loaded = self._call_load(dict(self.state.modules), path, partial=True)
+        except checkpoint.Damaged as error:
+            raise FatalError("BadInitFrom", f"initFrom {relative} is damaged: {error}") from error
+        self.notes.append(f"took the weights alone from {relative}")
+        return Restored(0, path, None, _own_metadata(loaded.manifest), Record(self.settings.job_uid))
+
+    def _load(self, path: Path, step: int | None) -> Restored:
+        keys = self.peers.on_leader(lambda: _saved_keys(path, step))
+        state = self.state.whole
+        if RANDOM not in keys:  # written by `drawbar.checkpoint.save`
+            del state[RANDOM]
+        with self.state.restoring_loaders():
+            loaded = self._call_load(state, path, read_files=self.state.load)
+            if loaded.manifest.world_size != self.peers.size:
+                self._resize(loaded, path)
+        step = loaded.manifest.step or 0
+        commit = wire.Commit(
+            step,
+            os.path.relpath(path, self.settings.root),
+            datetime.datetime.fromisoformat(loaded.manifest.time).timestamp(),
+            loaded.manifest.bytes,
+            io=loaded.manifest.io,
+        )
+        record = read_record(loaded.manifest.metadata or {}, self.settings.job_uid)
+        exact = RANDOM in state and RANDOM not in loaded.skipped
+        return Restored(step, path, commit, _own_metadata(loaded.manifest), record, exact)
+
+    def _call_load(self, state: dict[str, Any], path: Path, **options: Any) -> checkpoint.Loaded:
+        try:
+            return self.checkpointer.load(state, path, **options)
+        except (checkpoint.StateMismatch, checkpoint.UnsupportedState, checkpoint.NewerFormat) as error:
+            raise FatalError("CheckpointMismatch", f"cannot restore {path}: {error}") from error
+
+    def _resize(self, loaded: checkpoint.Loaded, path: Path) -> None:
+        note = f"saved by {loaded.manifest.world_size} ranks and resumed on {self.peers.size}"
+        note += ", so the random generators start from the script's seeds"
+        for name in loaded.skipped:
+            if name == RANDOM:
+                continue
+            target, states = self.state.objects[name], checkpoint.read_per_rank(path, name)
+            if hasattr(target, "load_resized"):
+                target.load_resized(states)
+            else:
+                target.load_state_dict(states[self.peers.rank % len(states)])
+                note += f"; {name} goes on from an old rank's position, which may repeat or skip data"
+        for name in loaded.from_rank_zero:
+            note += f"; {name} differed between the ranks, and all got rank 0's"
+        self.notes.append(note)
+
+
+def _saved_keys(path: Path, step: int | None) -> tuple[str, ...]:
+    try:
+        manifest = checkpoint.read_manifest(path)
+    except checkpoint.NewerFormat as error:
+        raise FatalError("CheckpointMismatch", f"cannot restore {path}: {error}") from error
+    if step is not None and manifest.step != step:
+        raise checkpoint.Damaged(f"its manifest is of step {manifest.step}")
+    return tuple(manifest.keys)
+
+
+def _own_metadata(manifest: checkpoint.Manifest) -> dict[str, Any]:
+    return {key: value for key, value in (manifest.metadata or {}).items() if key != KEY}
+
+
+def _require_checkpoint(path: Path, relative: str) -> None:
+    if not path.is_dir():
+        raise FatalError("BadInitFrom", f"initFrom {relative} is no folder on the checkpoint volume")
+    if steps := committed_steps(path):
+        raise FatalError(
+            "BadInitFrom",
+            f"initFrom {relative} is a job's folder: name a checkpoint in it, such as {step_name(steps[-1])}",
+        )
