@@ -3,7 +3,7 @@
 Only rank 0 changes it. Standard library only. `docs/job-folder.md` describes the protocol.
 """
 
-from drawbar.folder.claim import claim
+from drawbar.folder.claiming import claim
 from drawbar.folder.layout import committed_steps, step_name
 from drawbar.folder.owner import Owner
 from drawbar.folder.staging import Staging
