@@ -3,7 +3,7 @@
 import sys
 
 _EXTRA_OF_MODULE = {
-    **dict.fromkeys(["click", "rich", "pydantic", "ruamel", "kubernetes", "pynvml"], "cli"),
+    **dict.fromkeys(["click", "rich", "pydantic", "yaml", "kubernetes", "pynvml"], "cli"),
     **dict.fromkeys(["torch", "numpy", "xxhash", "safetensors"], "runtime"),
     **dict.fromkeys(["transformers", "pyarrow"], "train"),
 }
