@@ -116,6 +116,11 @@ def test_a_command_that_cannot_be_run_is_fatal(worker, command):
     assert command[-1] in failure.message
 
 
+def test_references_to_variables_are_expanded_as_in_a_containers_command(worker):
+    worker.run([*python("import sys; print(sys.argv[1:])"), "out-$(RANK)", "$$(RANK)", "$(UNSET) $$ $RANK"])
+    assert worker.printed(r"^\[.*") == ["['out-0', '$(RANK)', '$(UNSET) $$ $RANK']"]
+
+
 def test_a_named_module_that_does_not_import_is_fatal(worker):
     failure = worker.run(python("pass"), preload=("json", "no_such_module")).failure
     assert (failure.reason, failure.fatal) == ("PreloadFailed", True)

@@ -88,6 +88,7 @@ def test_ranks_that_wait_for_a_hung_one_say_so(pair):
         worker.direct(attempt=None, hung=True)
     peer, stuck = (worker.final().failure for worker in pair)
     assert (stuck.reason, stuck.rank, stuck.secondary, peer.secondary) == ("Hang", 3, False, True)
+    assert stuck.collectives is not None
     assert "stuck_in_my_code" in stuck.message
 
 

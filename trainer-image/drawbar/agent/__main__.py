@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import time
 import traceback
 from typing import Any, NoReturn
 
@@ -16,10 +15,6 @@ CRASH_EXIT_CODE = 70  # EX_SOFTWARE
 
 def _leave(code: int) -> NoReturn:
     processes.end_descendants(seconds=5)
-    # A rank's last lines may still be on their way from its pipe.
-    deadline = time.monotonic() + 2
-    while output.Relay.open and time.monotonic() < deadline:
-        time.sleep(0.005)
     output.flush(timeout=2)
     os._exit(code)
 

@@ -44,7 +44,7 @@ class Agent:
         while self._directive.exit is None and not self._terminating:
             plan, latest = self._directive.attempt, self._attempt.plan.number if self._attempt else 0
             if plan and self._directive.program and plan.number > latest:
-                self._port.renew(taken=plan.master_port)
+                self._port = self._port.successor(taken=plan.master_port)
                 self._attempt = Attempt(self._directive, self._warm, self._channel.tell_news)
                 await self._attempt.run()
             else:

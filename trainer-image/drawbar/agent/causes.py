@@ -103,11 +103,12 @@ def stall(reason: str, what: str, ranks: Sequence[Rank], now: float) -> wire.Fai
         message += ": its process is stopped, as by SIGSTOP"
     elif frames:
         file, line, function = next((frame for frame in frames if not _LIBRARY.search(frame[0])), frames[0])
-        waiting = "waits for other ranks" if _is_waiting(rank) else "is"
-        message += f": it {waiting} in {function} ({file}:{line})"
+        doing = "waits for other ranks" if _is_waiting(rank) else "is"
+        message += f": it {doing} in {function} ({file}:{line})"
     # The end of a tail is what is kept, and a stack has its innermost frames first.
     tail = rank.tail if not frames else _main_thread(rank.stack)[: wire.MAX_LOG_TAIL]
-    return wire.Failure(reason, message, now, rank.number, log_tail=tail, secondary=_is_waiting(rank))
+    waiting, entered = _is_waiting(rank), rank.state.collectives
+    return wire.Failure(reason, message, now, rank.number, None, tail, waiting, collectives=entered)
 
 
 def _main_thread(stack: str) -> str:

@@ -36,6 +36,7 @@ class Channel:
         self._sent_news: object = None
         self._backoff = _FIRST_BACKOFF
         self._complaint = ""
+        self._said_goodbye = False
 
     def tell_news(self) -> None:
         if self._writer is not None and reports.news(report := self._report()) != self._sent_news:
@@ -46,6 +47,8 @@ class Channel:
             try:
                 await self._converse()
             except (OSError, EOFError, asyncio.LimitOverrunError, wire.WireError) as error:
+                if self._said_goodbye:
+                    return
                 complaint = (
                     "the connection closed" if isinstance(error, EOFError) else str(error) or "timed out"
                 )
@@ -62,7 +65,7 @@ class Channel:
                 await asyncio.wait_for(self._connected.wait(), patience)
             self._send(self._report())
             if (writer := self._writer) is not None:
-                self._writer = None
+                self._writer, self._said_goodbye = None, True
                 writer.close()
                 await asyncio.wait_for(writer.wait_closed(), 1)
 

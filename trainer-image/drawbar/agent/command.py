@@ -1,14 +1,25 @@
-"""Which commands a fork of this interpreter can stand in for."""
+"""What a command's words mean, and whether a fork of this interpreter can stand in for it."""
 
 import os
+import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 # The warm process is started with the same options. Any other option gets a fresh interpreter.
 _OPTIONS = {"-u", "-B", "-O", "-OO"}
+
+
+def expand(text: str, variables: Mapping[str, str]) -> str:
+    """As Kubernetes does: `$(NAME)` is the variable if there is one, and `$$` is `$`."""
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
+
+
+def expand_command(command: Sequence[str], variables: Mapping[str, str]) -> tuple[str, ...]:
+    """Like a container's command, except that a `$$` which escapes no reference stays, for shells."""
+    return tuple(re.sub(r"\$?\$\(\w+\)", lambda m: expand(m[0], variables), word) for word in command)
 
 
 class PythonCommand(NamedTuple):

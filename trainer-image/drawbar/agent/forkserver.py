@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from drawbar import link
 from drawbar.agent import interpreter, processes, rendezvous
-from drawbar.agent.command import PythonCommand, parse_python
+from drawbar.agent.command import PythonCommand, expand_command, parse_python
 from drawbar.agent.preload import PreloadError, preload
 from drawbar_api import names, wire
 
@@ -55,10 +55,12 @@ def main(agent: int) -> NoReturn:
     if unsafe:
         print(f"drawbar: ranks will start as new interpreters, because {unsafe}")
     notices = _serve(agent)
+    command = expand_command(program.command, os.environ)
+    python = python and parse_python(command)
     failure = failure or (_missing_gpu() if python else None)
     if failure is None and python and not unsafe and _can_stand_in(python):
-        _run_python(program, python, notices)
-    _notify(notices, Notice(failure=failure or _exec(program.command)))
+        _run_python(command, python, notices)
+    _notify(notices, Notice(failure=failure or _exec(command)))
     os._exit(1)
 
 
@@ -115,12 +117,12 @@ def _can_stand_in(python: PythonCommand) -> bool:
     return module is None and (python.kind != "script" or os.access(python.target, os.R_OK))
 
 
-def _run_python(program: wire.Program, python: PythonCommand, notices: int) -> NoReturn:
+def _run_python(command: tuple[str, ...], python: PythonCommand, notices: int) -> NoReturn:
     rank = os.getpid()
     processes.set_name(f"rank-{os.environ['RANK']}")
     faulthandler.register(link.STACKS_SIGNAL, file=2)
     interpreter.reseed()
-    sys.orig_argv = list(program.command)
+    sys.orig_argv = list(command)
     code = interpreter.run(python)
     if os.getpid() == rank:
         with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ import os
 import select
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
@@ -17,7 +18,7 @@ TAIL_BYTES = 16 * 1024
 _writer = ThreadPoolExecutor(1)
 
 
-def _write(data: bytes) -> None:
+def write_stdout(data: bytes) -> None:
     view = memoryview(data)
     with contextlib.suppress(OSError):  # training goes on with nobody reading
         while view:
@@ -26,12 +27,16 @@ def _write(data: bytes) -> None:
 
 
 def log(message: str) -> None:
-    _writer.submit(_write, f"drawbar: {message}\n".encode(errors="replace"))
+    _writer.submit(write_stdout, f"drawbar: {message}\n".encode(errors="replace"))
 
 
-def flush(timeout: float) -> None:
+def flush(timeout: float | None) -> None:
+    """For the end, when the last lines of processes that have gone may still be on their way."""
+    deadline = time.monotonic() + 2
+    while Relay.open and time.monotonic() < deadline:
+        time.sleep(0.002)
     with contextlib.suppress(TimeoutError):
-        _writer.submit(_write, b"").result(timeout)
+        _writer.submit(write_stdout, b"").result(timeout)
 
 
 def whole_lines(pending: bytes) -> tuple[bytes, bytes]:
@@ -52,7 +57,8 @@ class Relay:
 
     open: ClassVar[set["Relay"]] = set()
 
-    def __init__(self, pipe: int, prefix: str) -> None:
+    def __init__(self, pipe: int, prefix: str, write: Callable[[bytes], None] = write_stdout) -> None:
+        self._write = write
         self.last_heard = time.monotonic()
         self._heard = (0, b"")  # bytes in all, and the last of them
         self.open.add(self)
@@ -77,8 +83,8 @@ class Relay:
             self._heard = self.received + len(chunk), (self._heard[1] + chunk)[-TAIL_BYTES:]
             lines, rest = whole_lines(rest + chunk)
             if lines:
-                _writer.submit(_write, prefixed(prefix, lines)).result()
+                _writer.submit(self._write, prefixed(prefix, lines)).result()
         os.close(pipe)
         if rest:
-            _writer.submit(_write, prefixed(prefix, rest.rstrip(b"\r") + b"\n"))
+            _writer.submit(self._write, prefixed(prefix, rest.rstrip(b"\r") + b"\n"))
         self.open.discard(self)

@@ -21,12 +21,15 @@ class ReservedPort:
         self._socket.bind(("", 0))
         self.number: int = self._socket.getsockname()[1]
 
-    def renew(self, taken: int) -> None:
-        """Frees the number for the attempt that is starting, and reserves one that is not `taken`."""
-        with self._socket:
-            ReservedPort.__init__(self)
-        if self.number == taken:
-            self.renew(taken)
+    def release(self) -> int:
+        self._socket.close()
+        return self.number
+
+    def successor(self, taken: int) -> "ReservedPort":
+        """Frees this number for the attempt that is starting, and reserves one that is not `taken`."""
+        port = ReservedPort()
+        self.release()
+        return port.successor(taken) if port.number == taken else port
 
 
 def interface_towards(address: str) -> str | None:
