@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from drawbar_api.names import GDS_LABEL, NVLINK_SIZE_LABEL, P2P_LABEL
+from drawbar_api.names import GDS_LABEL, GROUP, NVLINK_SIZE_LABEL, P2P_LABEL
 from drawbar_operator.placement.resources import PODS, Resources, read_amounts
 
 LEVELS = ("zone", "block", "rack", "nvlinkDomain", "node")
@@ -119,8 +119,8 @@ def parse_node(raw: Mapping[str, Any], levels: Mapping[str, tuple[str, ...]]) ->
         | read_amounts(status.get("allocatable") or status.get("capacity")),
         domains=domains,
         path=_path(domains),
-        gpu_product=labels.get("nvidia.com/gpu.product") or None,
-        gpu_memory=_number(labels.get("nvidia.com/gpu.memory")) << 20,
+        gpu_product=labels.get("nvidia.com/gpu.product") or labels.get(f"{GROUP}/gpu-product") or None,
+        gpu_memory=_number(labels.get("nvidia.com/gpu.memory") or labels.get(f"{GROUP}/gpu-memory")) << 20,
         nvlink_size=_number(labels.get(NVLINK_SIZE_LABEL)) or 1,
         p2p_rank=P2P_PATHS.index(p2p if p2p in P2P_PATHS else "none"),
         gds=labels.get(GDS_LABEL) == "true",
@@ -136,4 +136,4 @@ def _path(domains: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def _number(label: str | None) -> int:
-    return int(label) if label and label.isdecimal() else 0
+    return int(label) if label and label.isdecimal() and len(label) < 20 else 0

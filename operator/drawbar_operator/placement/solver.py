@@ -12,11 +12,12 @@ Two things keep it near one step a node:
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import accumulate, groupby
+from collections.abc import Iterator
+from itertools import accumulate
 
+from drawbar_operator.placement.knapsack import knapsack
 from drawbar_operator.placement.nodes import LEVELS, Node
-from drawbar_operator.placement.tree import COUNT_SHIFT, Domain, Point, Step
+from drawbar_operator.placement.tree import COUNT_SHIFT, Domain, Point, Run
 
 
 def solve(root: Domain, workers: int) -> tuple[int, list[Node]]:
@@ -40,23 +41,24 @@ def _find_frontier(domain: Domain, level: int, shift: int) -> None:
     """Looks no deeper than `level`, and counts only the fields of a cost from `shift` up."""
     own = domain.cost >> shift
     if domain.split > level:
-        domain.frontier = [(own, domain.high)]
+        domain.frontier = ((own, domain.high),)
         return
     if not domain.steps:
         _open(domain)
     for child in domain.children:
         _find_frontier(child, level, shift)
-    domain.frontier, most = [], domain.low - 1
-    for cost, workers in _knapsack(domain, COUNT_SHIFT[domain.split] - shift):
+    frontier, most = [], domain.low - 1
+    for cost, workers in knapsack(domain, shift):
         if (whole := workers - workers % domain.grain) > most:
-            domain.frontier.append((own + cost, whole))
+            frontier.append((own + cost, whole))
             most = whole
+    domain.frontier = frontier
 
 
 def _open(domain: Domain) -> None:
     """Of children that are alike, keeps only as many as could be used at once."""
     for child in domain.children:
-        child.high = min(child.capacity, domain.high)
+        child.high = child.capacity = min(child.capacity, domain.high)
     totals = list(accumulate(sorted((child.high for child in domain.children), reverse=True)))
     most_used = bisect_left(totals, domain.high) + 1
     seen: Counter[int] = Counter()
@@ -66,77 +68,7 @@ def _open(domain: Domain) -> None:
         if child.held or seen[child.shape] <= most_used:
             kept.append(child)
     domain.children = kept
-
-
-def _knapsack(domain: Domain, count_shift: int) -> list[Point]:
-    children = sorted(domain.children, key=lambda child: (_kind(child), child.frontier[0][0]))
-    least_workers = _bound(domain, children)
-    high, done = domain.high, 0
-    states = [(0, 0)]
-    domain.steps = []
-    for members, options in _choices(children):
-        domain.steps.append(Step(members, options, dict(states)))
-        done += len(members)
-        cheapest = {workers: cost for cost, workers in states}
-        floors: dict[int, float] = {}
-        for cost, workers in states:
-            for more_cost, more_workers in reversed(options):
-                total_cost, total = cost + more_cost, min(workers + more_workers, high)
-                count = total_cost >> count_shift
-                if count not in floors:
-                    floors[count] = least_workers(done, count)
-                if total < floors[count]:
-                    if len(members) == 1:
-                        break
-                elif total not in cheapest or total_cost < cheapest[total]:
-                    cheapest[total] = total_cost
-        states = []
-        for workers in sorted(cheapest, reverse=True):
-            cost = cheapest[workers]
-            if not states or cost < states[-1][0]:
-                count = cost >> count_shift
-                if count not in floors:
-                    floors[count] = least_workers(done, count)
-                if workers >= floors[count]:
-                    states.append((cost, workers))
-        states.reverse()
-    return states
-
-
-def _kind(child: Domain) -> tuple[bool, int, bool]:
-    """Sorts the children that cost nothing first, then the largest."""
-    return not child.held, -child.frontier[-1][1], child.held or len(child.frontier) > 1
-
-
-def _choices(children: list[Domain]) -> Iterator[tuple[list[Domain], list[Point]]]:
-    """Among children of one size with one point each, the only question is how many: cheapest first."""
-    for (_, negative_size, separate), run in groupby(children, _kind):
-        members = list(run)
-        if separate:
-            yield from (([child], child.frontier) for child in members)
-        else:
-            costs = accumulate(child.frontier[0][0] for child in members)
-            yield members, [(cost, -negative_size * taken) for taken, cost in enumerate(costs, 1)]
-
-
-def _bound(domain: Domain, children: list[Domain]) -> Callable[[int, int], float]:
-    """The workers that a choice of `count` among the first `done` children must hold to be of use."""
-    totals = [0, *accumulate(child.frontier[-1][1] for child in children)]
-    held = sum(child.held for child in children)
-    fewest, most = (bisect_left(totals, load, held) - held for load in (domain.low, domain.high))
-    most = min(most, len(children) - held)
-
-    def least_workers(done: int, count: int) -> float:
-        least = float("inf")
-        # Ending with still more children than these two never asks for less.
-        first = max(count, fewest)
-        for final in range(first, min(first + 1, most) + 1):
-            load = max(domain.low, totals[held + final - 1] + 1 if final else 0)
-            to_come = totals[min(max(done, held) + final - count, len(children))] - totals[done]
-            least = min(least, load - to_come)
-        return least
-
-    return least_workers
+    domain.runs = [Run(kept, None, 0)]
 
 
 def _narrow(domain: Domain, needs: dict[int, int], shift: int) -> None:
@@ -147,7 +79,7 @@ def _narrow(domain: Domain, needs: dict[int, int], shift: int) -> None:
     if not domain.steps:
         return
     needs = {cost - (domain.cost >> shift): load for cost, load in needs.items()}
-    useful = set()
+    runs = []
     for members, options, before in reversed(domain.steps):
         earlier = {cost: load for cost, load in needs.items() if before.get(cost, load - 1) >= load}
         used: dict[Point, int] = {}
@@ -157,11 +89,13 @@ def _narrow(domain: Domain, needs: dict[int, int], shift: int) -> None:
                 if rest in before and before[rest] + option[1] >= load:
                     earlier[rest] = min(load - option[1], earlier.get(rest, load))
                     used[option] = min(load - before[rest], used.get(option, load))
-        needs = earlier
-        for member, member_needs in _shares(members, used):
+        if shares := _shares(members, used):
+            runs.append(Run([member for member, _ in shares], needs, shift))
+        for member, member_needs in shares:
             _narrow(member, member_needs, shift)
-            useful.add(member)
-    domain.children = [child for child in domain.children if child in useful]
+        needs = earlier
+    domain.runs = runs[::-1]
+    domain.children = [child for run in domain.runs for child in run.members]
 
 
 def _shares(members: list[Domain], used: dict[Point, int]) -> list[tuple[Domain, dict[int, int]]]:

@@ -10,10 +10,10 @@ adding and comparing costs follows the order of preference:
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from drawbar_operator.placement.nodes import LEVELS, NODE_LEVEL, P2P_PATHS, Node
+from drawbar_operator.placement.nodes import LEVELS, P2P_PATHS, Node
 from drawbar_operator.placement.request import Request
 
 _BITS = 32
@@ -50,23 +50,37 @@ class Domain:
     shape: int
     # The level of the children. A node has none.
     split: int
-    children: list["Domain"]
+    children: Sequence["Domain"]
     node: Node | None
 
     # The solver's notes. If a best placement uses this domain, it puts from `low` to `high` workers here.
     low: int = 1
     high: int = 0
-    frontier: list[Point] = field(default_factory=list)
-    steps: list["Step"] = field(default_factory=list)
+    frontier: Sequence[Point] = ()
+    runs: Sequence["Run"] = ()
+    steps: Sequence["Step"] = ()
+
+
+class Run(NamedTuple):
+    """Children that are decided together, and what the round before found out about them."""
+
+    members: list[Domain]
+    # The least load by cost that this run and those before it have in a best answer.
+    needs: dict[int, int] | None
+    # Those costs have only the fields from here up.
+    shift: int
 
 
 class Step(NamedTuple):
     """One choice in a domain's knapsack: among one child's points, or how many of several alike."""
 
     members: list[Domain]
-    options: list[Point]
+    options: Sequence[Point]
     # The most workers by cost, from the steps before this one.
     before: dict[int, int]
+
+
+_NO_CHILDREN: Sequence[Domain] = ()
 
 
 def build_tree(request: Request, offers: Sequence[Offer], grain: int, held: Collection[str] = ()) -> Domain:
@@ -81,28 +95,28 @@ def build_tree(request: Request, offers: Sequence[Offer], grain: int, held: Coll
     }
 
     def build(offers: Sequence[Offer], top: int) -> Domain:
-        node = offers[0].node
-        if len(offers) == 1:
-            split, children, (_, capacity, room) = _DEPTH, [], offers[0]
-        else:
+        node, capacity, room = offers[0]
+        split, children = _DEPTH, _NO_CHILDREN
+        if len(offers) > 1:
             split, parts = _first_split(offers, top)
             children = [build(part, split) for part in parts]
-            capacity = sum(child.capacity for child in children)
             room = sum(child.room for child in children)
+            children = [child for child in children if child.capacity]
+            capacity = sum(child.capacity for child in children)
         paid = top
         while paid < split and node.path[paid] in held:
             paid += 1
         per_domain, per_room = prices[paid, split]
         cost = per_domain + room * per_room
-        if not children and paid <= NODE_LEVEL:
+        is_node = split == _DEPTH
+        if is_node and paid < split:
             cost += p2p_costs[node.p2p_rank]
         step = grain if top <= request.group_level else 1
         capacity -= capacity % step
         alike = (cost, capacity, split, *sorted([child.shape for child in children]))
         shape = shapes.setdefault(alike, len(shapes))
-        usable = [child for child in children if child.capacity]
         return Domain(
-            cost, capacity, room, paid > top, step, shape, split, usable, None if children else node
+            cost, capacity, room, paid > top, step, shape, split, children, node if is_node else None
         )
 
     return build(offers, 0)

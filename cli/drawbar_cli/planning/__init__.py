@@ -1,0 +1,1 @@
+"""What `drawbar plan` reads and draws."""

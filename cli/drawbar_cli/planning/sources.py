@@ -1,0 +1,70 @@
+"""Where the nodes, pods and volumes come from: files, or the cluster."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import quote
+
+from drawbar_api.manifests import read_documents
+from drawbar_cli.errors import BadInput
+from drawbar_cli.kube import Kube
+from drawbar_cli.planning.shapes import checked
+
+Json = dict[str, Any]
+
+_CLAIM, _VOLUME = "PersistentVolumeClaim", "PersistentVolume"
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+class Sources:
+    """With a file of nodes, no cluster is asked for anything."""
+
+    def __init__(self, kube: Kube, job_file: str, nodes_file: str | None, pods_file: str | None) -> None:
+        self._kube = kube
+        self._nodes_file, self._pods_file = nodes_file, pods_file
+        self.live = nodes_file is None
+        paths = dict.fromkeys(path for path in (job_file, nodes_file, pods_file) if path is not None)
+        self.documents = {path: read_documents(path) for path in paths}
+
+    def nodes(self) -> Iterable[Json]:
+        if self._nodes_file is None:
+            return self._kube.list("/api/v1/nodes")
+        return self._from_file(self._nodes_file, "Node")
+
+    def pods(self) -> Iterable[Json]:
+        if self._pods_file is not None:
+            return self._from_file(self._pods_file, "Pod")
+        if self._nodes_file is not None:
+            return checked(self.documents[self._nodes_file], "Pod", self._nodes_file)
+        return self._kube.list("/api/v1/pods", fieldSelector=_UNFINISHED)
+
+    def storage(self, namespace: str, claim_name: str) -> tuple[Json | None, Json | None]:
+        """A claim and its volume. A claim beside the job counts too, since it is applied with the job."""
+        claim = self._find(
+            _CLAIM, f"namespaces/{quote(namespace, '')}/persistentvolumeclaims", claim_name, namespace
+        )
+        volume_name = claim and claim["spec"].get("volumeName")
+        return claim, self._find(_VOLUME, "persistentvolumes", volume_name, None) if volume_name else None
+
+    def _find(self, kind: str, collection: str, name: str, namespace: str | None) -> Json | None:
+        if self.live and (found := self._kube.get(f"/api/v1/{collection}/{quote(name, '')}")):
+            return found
+        for path, documents in self.documents.items():
+            for each in checked(documents, kind, path):
+                if each["metadata"]["name"] == name and each["metadata"].get("namespace") in (
+                    None,
+                    namespace,
+                ):
+                    return each
+        return None
+
+    def _from_file(self, path: str, kind: str) -> list[Json]:
+        documents = self.documents[path]
+        found = checked(documents, kind, path)
+        # A cluster may well have no pods, but an empty file of nodes is what a failed kubectl leaves.
+        if not found and (documents or kind == "Node"):
+            raise BadInput(f"{path}: no object of kind {kind}")
+        names = Counter((each["metadata"].get("namespace"), each["metadata"]["name"]) for each in found)
+        if repeated := next((name for (_, name), count in names.items() if count > 1), None):
+            raise BadInput(f"{path}: metadata.name: the {kind} {repeated!r} is listed twice")
+        return found

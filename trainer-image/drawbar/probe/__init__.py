@@ -1,0 +1,1 @@
+"""What no standard node label tells: how GPUs are linked, and whether GDS works."""
