@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The version that the tests are developed on. Any torch from 2.11 on is supported.
 TORCH ?= torch==2.13.0
-BENCH ?= checkpoint placement training
+BENCH ?= checkpoint placement training run_overhead recovery scale goodput
 BIN := .venv/bin
 
 .PHONY: demo test lint unit e2e test-gpu bench cluster-up cluster-down generate

@@ -112,7 +112,7 @@ spec:
                     type: object
                     x-kubernetes-validations:
                     - message: path must be a relative path with no '.' or '..' in it
-                      rule: "!has(self.path) || !self.path.matches('^/|(^|/)[.][.]?(/|$)')"
+                      rule: '!has(self.path) || !self.path.matches(''^/|(^|/)[.][.]?(/|$)'')'
                   keepEverySteps:
                     description: Checkpoints at multiples of this step are never pruned.
                     maximum: 9007199254740992
@@ -130,7 +130,7 @@ spec:
                     minimum: 0
                     type: integer
                   subPath:
-                    description: "The job's folder on the volume. Default: `<namespace>/<name>`. It cannot change."
+                    description: 'The job''s folder on the volume. Default: `<namespace>/<name>`. It cannot change.'
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -139,9 +139,9 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: subPath must be a relative path with no '.' or '..' in it
-                  rule: "!has(self.subPath) || !self.subPath.matches('^/|(^|/)[.][.]?(/|$)')"
+                  rule: '!has(self.subPath) || !self.subPath.matches(''^/|(^|/)[.][.]?(/|$)'')'
                 - message: every must be longer than 0s
-                  rule: "!has(self.every) || self.every.matches('[1-9]')"
+                  rule: '!has(self.every) || self.every.matches(''[1-9]'')'
               command:
                 description: Your own training program. Set this or `train`.
                 items:
@@ -173,13 +173,13 @@ spec:
                 maxItems: 512
                 type: array
               image:
-                description: "The workers' image. Default: the chart's trainer image."
+                description: 'The workers'' image. Default: the chart''s trainer image.'
                 maxLength: 1024
                 minLength: 1
                 type: string
               launch:
                 default: PerRank
-                description: "PerRank: Drawbar's agent runs `command` once per rank. PerPod: it is the container's command."
+                description: 'PerRank: Drawbar''s agent runs `command` once per rank. PerPod: it is the container''s command.'
                 enum:
                 - PerRank
                 - PerPod
@@ -287,7 +287,7 @@ spec:
                     minimum: 0
                     type: integer
                   preload:
-                    description: "Modules imported ahead of a restart. Default: torch's slow ones. An empty list imports none."
+                    description: 'Modules imported ahead of a restart. Default: torch''s slow ones. An empty list imports none.'
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -307,7 +307,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: startTimeout must be longer than 0s
-                  rule: "!has(self.startTimeout) || self.startTimeout.matches('[1-9]')"
+                  rule: '!has(self.startTimeout) || self.startTimeout.matches(''[1-9]'')'
               suspend:
                 default: false
                 description: Stop at a checkpoint and give the GPUs back.
@@ -353,7 +353,7 @@ spec:
                         minLength: 1
                         type: string
                       tokenizer:
-                        description: "`bytes`, a hub name or a folder. Default: the pretrained model's, else `bytes`."
+                        description: '`bytes`, a hub name or a folder. Default: the pretrained model''s, else `bytes`.'
                         maxLength: 1024
                         minLength: 1
                         type: string
@@ -377,7 +377,7 @@ spec:
                     minimum: 1
                     type: integer
                   microBatch:
-                    description: "The most sequences in one forward pass of a rank. Default: the rank's whole share of a step."
+                    description: 'The most sequences in one forward pass of a rank. Default: the rank''s whole share of a step.'
                     maximum: 9007199254740992
                     minimum: 1
                     type: integer
@@ -489,6 +489,23 @@ spec:
                     maximum: 9007199254740992
                     minimum: 1
                     type: integer
+                  validation:
+                    default: {}
+                    description: How often the loss on the held-out data is measured, and on how much of it.
+                    properties:
+                      batches:
+                        default: 50
+                        description: The most global batches to measure it on. They are spread evenly over the held-out data.
+                        maximum: 9007199254740992
+                        minimum: 1
+                        type: integer
+                      everySteps:
+                        default: 500
+                        description: Measure the validation loss at each multiple of this step, and at the last step.
+                        maximum: 9007199254740992
+                        minimum: 1
+                        type: integer
+                    type: object
                 required:
                 - model
                 - data
@@ -496,7 +513,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: output must be a relative path with no '.' or '..' in it
-                  rule: "!has(self.output) || !self.output.matches('^/|(^|/)[.][.]?(/|$)')"
+                  rule: '!has(self.output) || !self.output.matches(''^/|(^|/)[.][.]?(/|$)'')'
               ttlSecondsAfterFinished:
                 description: Delete the job this long after it has finished. Its checkpoints stay.
                 maximum: 9007199254740992
@@ -573,7 +590,7 @@ spec:
                 - message: count must be a multiple of multipleOf
                   rule: self.multipleOf < 1 || self.count % self.multipleOf == 0
                 - message: ask for GPUs with gpusPerWorker, not with nvidia.com/gpu in resources
-                  rule: "!(has(self.resources.limits) && 'nvidia.com/gpu' in self.resources.limits) && !(has(self.resources.requests) && 'nvidia.com/gpu' in self.resources.requests)"
+                  rule: '!(has(self.resources.limits) && ''nvidia.com/gpu'' in self.resources.limits) && !(has(self.resources.requests) && ''nvidia.com/gpu'' in self.resources.requests)'
             type: object
             x-kubernetes-validations:
             - message: set exactly one of command and train

@@ -148,6 +148,7 @@ class ActiveAttempt(StatusModel):
 
     members: list[str]  # pod ids, by worker index
     revision: str
+    has_agents: bool = True
     master_addr: str = ""
     master_port: int = 0
     since: float

@@ -2,8 +2,8 @@
 
 from drawbar_api.status import ActiveAttempt, Interruption
 from drawbar_api.units import format_duration, format_time, parse_duration
-from drawbar_operator.lifecycle import failures, nodes, progress, requests, stops, stragglers
-from drawbar_operator.lifecycle.causes import Cause, Member, first_cause, roll_call
+from drawbar_operator.lifecycle import casualties, failures, nodes, progress, requests, stops, stragglers
+from drawbar_operator.lifecycle.causes import Cause, Member, first_cause, roll_call, where
 from drawbar_operator.lifecycle.draft import Draft
 from drawbar_operator.lifecycle.model import Pod, Problem
 
@@ -22,6 +22,7 @@ def start(draft: Draft, workers: list[Pod]) -> None:
     draft.control.active = ActiveAttempt(
         members=[pod.id for pod in workers],
         revision=draft.revision,
+        has_agents=draft.has_agents,
         master_addr=leader.ip,
         master_port=leader.report.port if leader.report else 0,
         since=draft.now,
@@ -37,6 +38,9 @@ def watch(draft: Draft, active: ActiveAttempt) -> None:
         _close(draft)
         draft.enter("Succeeded", Problem("Completed", ""))
         draft.note("Succeeded", "Every worker finished")
+        return
+    if not active.has_agents and active.stop is None and (cause := _false_start(draft, active)):
+        _end(draft, members, cause)
         return
     requests.collect_answer(draft, active)
     broken = bool(fates & {"Failed", "Halted", "Lost"})
@@ -65,6 +69,18 @@ def watch(draft: Draft, active: ActiveAttempt) -> None:
         failures.forgive_after_long_run(draft, active)
 
 
+def _false_start(draft: Draft, active: ActiveAttempt) -> Cause | None:
+    """A PerPod attempt begins before its pods do, and one of them may never start."""
+    pods = [pod for pod in draft.members() if pod and not pod.leaving]
+    if active.revision != draft.revision or not casualties.unready(draft, pods):
+        return None
+    failure = casualties.clear_away(draft, pods)
+    unfit = next((pod for pod in pods if pod.id in draft.retired), None)
+    if failure or unfit is None:
+        return failure
+    return Cause("NotStarted", f"{where(unfit.index, unfit)} did not start", worker=unfit.index, node=unfit.node)
+
+
 def _halt(draft: Draft, since: float, members: list[Member], planned: Cause | None) -> None:
     """Hears every agent out before it names a cause: the first to report is often only a victim."""
     cause = first_cause(draft, members, planned)
@@ -80,6 +96,7 @@ def _halt(draft: Draft, since: float, members: list[Member], planned: Cause | No
 
 def _end(draft: Draft, members: list[Member], cause: Cause) -> None:
     stop = draft.control.active.stop if draft.control.active else None
+    draft.retire(*(m.pod for m in members if m.pod and (m.pod.exit or not draft.has_agents)))
     _close(draft)
     for member in members:
         if member.pod and member.silent:
@@ -88,9 +105,6 @@ def _end(draft: Draft, members: list[Member], cause: Cause) -> None:
     if stop:
         draft.retire(*(draft.pods[id] for id in stop.give_up if id in draft.pods))
     interrupt(draft, cause)
-    if not draft.status.finished:
-        # Their exits are accounted for. Those of a job that failed stay, for their logs.
-        draft.retire(*(m.pod for m in members if m.pod and (m.pod.exit or not draft.has_agents)))
 
 
 def _close(draft: Draft) -> None:
@@ -128,10 +142,17 @@ def interrupt(draft: Draft, cause: Cause) -> None:
         failures.spend_budget(draft, cause)
     else:
         restarts.disruptions += 1
+    if status.finished:
+        # The pods that ended a job stay, for their logs.
+        draft.retired -= {pod.id for pod in draft.pods.values() if pod.exit}
 
 
 def _describe(draft: Draft, active: ActiveAttempt) -> None:
-    reports = [draft.report_of(pod) for pod in draft.members()]
+    pods = [pod for pod in draft.members() if pod]
+    if not active.has_agents and (unready := casualties.unready(draft, pods)):
+        draft.enter(draft.phase_before_running, casualties.waiting_for(unready, len(pods)))
+        return
+    reports = [draft.report_of(pod) for pod in pods]
     heard = [report for report in reports if report]
     if not active.running:
         reports_steps = draft.spec.train or draft.status.progress or any(r.uses_run for r in heard)

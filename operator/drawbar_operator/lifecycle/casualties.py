@@ -1,10 +1,10 @@
-"""Retires pods that are outside any attempt and will never be fit for one."""
+"""Retires pods that have no ranks yet, and will never be fit for any."""
 
 from drawbar_api.units import format_duration, parse_duration
-from drawbar_operator.lifecycle import attempt, nodes
+from drawbar_operator.lifecycle import nodes
 from drawbar_operator.lifecycle.causes import Cause, failure_cause, failure_of, where
 from drawbar_operator.lifecycle.draft import Draft
-from drawbar_operator.lifecycle.model import Pod
+from drawbar_operator.lifecycle.model import Pod, Problem
 from drawbar_operator.lifecycle.silence import dead_idlers
 from drawbar_operator.orders import program
 
@@ -14,13 +14,14 @@ _UNSCHEDULABLE_SECONDS = 5
 
 def unready(draft: Draft, pods: list[Pod]) -> list[Pod]:
     """Those that could not start ranks at once."""
-    if not draft.has_agents:
+    if not (pods and draft.has_agents):
         return [pod for pod in pods if not pod.started]
     revision = program(draft.spec).revision
     return [p for p in pods if not (p.connected and p.ip and p.report and p.report.prepared == revision)]
 
 
-def clear_away(draft: Draft, pods: list[Pod]) -> None:
+def clear_away(draft: Draft, pods: list[Pod]) -> Cause | None:
+    """Returns a failure of the job's own, if that is what became of one of its workers."""
     draft.retire(*(pod for pod in pods if pod.node_fault or pod.revision != draft.pod_revision))
     for pod in dead_idlers(draft, pods):
         draft.retire(pod)
@@ -32,13 +33,13 @@ def clear_away(draft: Draft, pods: list[Pod]) -> None:
         if pod.exit and pod.exit.rejected:
             crowded = pod.exit.reason.startswith("OutOf")
             _turned_away(draft, pod, f"{pod.exit.reason}: {pod.exit.message}", crowded)
+        elif pod.exit and pod.exit.vanished:
+            draft.retire(pod)
         elif pod.exit and (draft.has_agents or not pod.started):
             crashed.append(pod)
         elif _is_unschedulable(draft, pod) and pod.waiting:
             _turned_away(draft, pod, pod.waiting.message, crowded=True)
-    if crashed:
-        _account_for_crash(draft, crashed)
-    _time_out(draft, [pod for pod in pods if pod.id not in draft.retired])
+    return _crash(draft, crashed) or _time_out(draft, [pod for pod in pods if pod.id not in draft.retired])
 
 
 def _is_unschedulable(draft: Draft, pod: Pod) -> bool:
@@ -58,26 +59,24 @@ def _turned_away(draft: Draft, pod: Pod, message: str, crowded: bool) -> None:
 
 def _is_extra(draft: Draft, pod: Pod) -> bool:
     """The job can train without it, so its troubles spend no budget."""
-    return pod.index is None or draft.control.active is not None
+    active = draft.control.active
+    return pod.id not in active.members if active else pod.index is None
 
 
-def _account_for_crash(draft: Draft, crashed: list[Pod]) -> None:
-    needed = [pod for pod in crashed if not _is_extra(draft, pod)]
-    # A worker whose death ended the last attempt has been counted for that.
-    fresh = [pod for pod in needed if draft.report_of(pod) is None]
-    if fresh and (exit := fresh[0].exit):
-        attempt.interrupt(draft, failure_cause(fresh[0].index, fresh[0], failure_of(exit)))
-        if draft.status.finished:
-            return
-        # Peers with the same fault are about to crash too, and must not be counted one by one.
-        draft.retire(*(pod for pod in draft.held() if pod.report is None))
+def _crash(draft: Draft, crashed: list[Pod]) -> Cause | None:
+    draft.retire(*crashed)
     for pod in crashed:
-        draft.retire(pod)
         if _is_extra(draft, pod):
             nodes.avoid(draft, pod.node, "PodFailed", nodes.CROWDED_SECONDS)
+        # A worker that died with the last attempt has been counted with it.
+        elif pod.exit and draft.report_of(pod) is None:
+            # Peers with the same fault are about to crash too, and must not be counted one by one.
+            draft.retire(*(peer for peer in draft.held() if peer.report is None))
+            return failure_cause(pod.index, pod, failure_of(pod.exit))
+    return None
 
 
-def _time_out(draft: Draft, pods: list[Pod]) -> None:
+def _time_out(draft: Draft, pods: list[Pod]) -> Cause | None:
     limit = parse_duration(draft.spec.recovery.start_timeout)
     # An agent that was ready before gets the time afresh, to reconnect or to import a new program.
     restarted = max(draft.world.listening_since, draft.control.phase_since)
@@ -86,22 +85,29 @@ def _time_out(draft: Draft, pods: list[Pod]) -> None:
         return max(pod.created, restarted) if pod.started else pod.created
 
     late = [pod for pod in unready(draft, pods) if draft.now - since(pod) > limit]
-    if not late or draft.status.finished:
-        return
     needed = [pod for pod in pods if not _is_extra(draft, pod)]
     # If no worker at all came up, the fault is not with their nodes.
-    hopeless = bool(needed) and len(unready(draft, needed)) == len(needed)
-    if first := next((pod for pod in late if not _is_extra(draft, pod)), None):
-        message = f"not ready within {format_duration(limit)}: {why_unready(first)}"
-        cause = Cause("StartTimeout", message, True, hopeless, first.index, first.node)
-        attempt.interrupt(draft, cause)
+    hopeless = bool(late and needed) and len(unready(draft, needed)) == len(needed)
     draft.retire(*late)
     if not hopeless:
         for pod in late:
             nodes.avoid(draft, pod.node, "StartTimeout", nodes.REJECTING_SECONDS)
+    first = next((pod for pod in late if not _is_extra(draft, pod)), None)
+    if first is None:
+        return None
+    message = f"not ready within {format_duration(limit)}: {_why_unready(first)}"
+    return Cause("StartTimeout", message, own_fault=True, fatal=hopeless, worker=first.index, node=first.node)
 
 
-def why_unready(pod: Pod) -> str:
+def waiting_for(behind: list[Pod], total: int) -> Problem:
+    """Kubernetes' own word on a pod says the most. Otherwise, names the one that is furthest behind."""
+    pod = min(behind, key=lambda pod: (pod.waiting is None, pod.bound, pod.started, pod.connected))
+    if pod.waiting:
+        return Problem(pod.waiting.reason, _why_unready(pod))
+    return Problem("StartingPods", f"{total - len(behind)} of {total} workers ready; {_why_unready(pod)}")
+
+
+def _why_unready(pod: Pod) -> str:
     if pod.waiting:
         detail = ": ".join(filter(None, [pod.waiting.reason, pod.waiting.message]))
     elif not pod.started:

@@ -12,8 +12,6 @@ from drawbar_operator.lifecycle.silence import dead_members
 
 Fate = Literal["Pending", "Running", "Succeeded", "Stopped", "Halted", "Failed", "Lost"]
 
-# The kubelet found the container missing, as after a reboot.
-_VANISHED = ("ContainerStatusUnknown", "Unknown")
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ def _member(draft: Draft, index: int, pod: Pod | None, dead: set[str], stopping:
     report = draft.report_of(pod)
     if report and report.state not in ("Idle", "Running"):
         return Member(index, pod, report.state, report.failure)
-    if pod.exit and pod.exit.reason not in _VANISHED:
+    if pod.exit and not pod.exit.vanished:
         if not draft.has_agents and (stopping or pod.leaving):
             return Member(index, pod, "Stopped")
         if pod.exit.code == 0 and not draft.has_agents:
@@ -106,7 +104,7 @@ def departure_cause(index: int, pod: Pod | None) -> Cause:
     if pod.disruption:
         message = f"{where(index, pod)} was told to leave: {pod.disruption.message}"
         cause = replace(cause, reason=pod.disruption.reason, message=message)
-    elif pod.exit and not (pod.deleting or pod.gone) and pod.exit.reason in _VANISHED:
+    elif pod.exit and not (pod.deleting or pod.gone) and pod.exit.vanished:
         cause = replace(cause, reason="NodeLost", message=f"the container of {where(index, pod)} vanished")
     return replace(cause, node=pod.node)
 

@@ -52,5 +52,4 @@ def _notice_edit(draft: Draft) -> None:
 def _delete_retired(draft: Draft) -> None:
     pending = [draft.pods[id] for id in sorted(draft.retired) if not draft.pods[id].deleting]
     draft.control.retired = [pod.id for pod in pending]
-    grace = _IDLE_GRACE if draft.has_agents else _STRANDED_GRACE
-    draft.actions += [Delete(pod.name, grace) for pod in pending]
+    draft.actions += [Delete(pod.name, _IDLE_GRACE if pod.report else _STRANDED_GRACE) for pod in pending]

@@ -1,7 +1,7 @@
 """The decision while it is being made: the policies take turns writing on it."""
 
 from drawbar_api import wire
-from drawbar_api.status import Phase
+from drawbar_api.status import JobStatus, Phase
 from drawbar_api.units import format_time
 from drawbar_operator.lifecycle.model import Action, Event, Need, Pod, Problem, World
 from drawbar_operator.revisions import attempt_revision, pod_revision
@@ -13,11 +13,10 @@ class Draft:
         self.job = world.job
         self.spec = world.job.spec
         self.now = world.now
-        self.status = world.job.status.model_copy(deep=True)
+        self.status = JobStatus.model_validate(world.job.status.model_dump())  # a quick deep copy
         self.control = self.status.control
         self.revision = attempt_revision(self.spec)
         self.pod_revision = pod_revision(self.spec)
-        self.has_agents = self.spec.launch == "PerRank"
         self.pods = {pod.id: pod for pod in world.pods}
         self.retired = {id for id in self.control.retired if id in self.pods and not self.pods[id].gone}
 
@@ -27,6 +26,11 @@ class Draft:
         self.why: Problem | None = None  # the job is not training; None keeps the last word on it
         self.warning: str = ""  # while it is
         self.hung = False
+
+    @property
+    def has_agents(self) -> bool:
+        """An edit of `launch` does not change the attempt that it stops."""
+        return self.control.active.has_agents if self.control.active else self.spec.launch == "PerRank"
 
     @property
     def phase_before_running(self) -> Phase:

@@ -26,6 +26,11 @@ class Exit:
     time: float = 0
     rejected: bool = False  # by its node, before anything ran
 
+    @property
+    def vanished(self) -> bool:
+        """The kubelet found the container missing, as after a reboot."""
+        return self.reason in ("ContainerStatusUnknown", "Unknown")
+
 
 @dataclass(frozen=True)
 class Pod:

@@ -25,7 +25,8 @@ def work_towards_an_attempt(draft: Draft) -> None:
         return
     if draft.status.phase == "Suspended":
         draft.enter("Queued", gang.AWAITING_PLACEMENT)
-    casualties.clear_away(draft, draft.held())
+    if failure := casualties.clear_away(draft, draft.held()):
+        attempt.interrupt(draft, failure)
     if draft.status.finished:
         return
 
@@ -108,19 +109,11 @@ def _start_when_ready(draft: Draft, workers: list[Pod]) -> None:
         shown = ", ".join(nodes[:8]) + (f" and {len(nodes) - 8} more" if len(nodes) > 8 else "")
         draft.note("Placed", f"Placed {len(workers)} worker(s) on {shown}")
     gang.lift_gates(draft)
-    if unready := casualties.unready(draft, workers):
-        # Kubernetes' own word on a pod says the most, and changes the least.
-        pod = next((pod for pod in unready if pod.waiting), None)
-        message = casualties.why_unready(pod) if pod else _waiting_for(unready, len(workers))
-        why = Problem(pod.waiting.reason if pod and pod.waiting else "StartingPods", message)
-        draft.enter(draft.phase_before_running, why)
-    elif draft.now < draft.control.not_before:
+    # PerPod containers start by themselves, so their attempt is on record before a gate is lifted.
+    if draft.has_agents and (unready := casualties.unready(draft, workers)):
+        draft.enter(draft.phase_before_running, casualties.waiting_for(unready, len(workers)))
+    elif draft.has_agents and draft.now < draft.control.not_before:
         _back_off(draft)
     else:
         attempt.start(draft, workers)
         draft.need = None
-
-
-def _waiting_for(unready: list[Pod], total: int) -> str:
-    furthest_behind = min(unready, key=lambda pod: (pod.bound, pod.started, pod.connected))
-    return f"{total - len(unready)} of {total} workers ready; {casualties.why_unready(furthest_behind)}"
