@@ -1,0 +1,1 @@
+"""Jobs in a cluster, for `status`, `logs`, `checkpoint`, `suspend` and `resume`."""
