@@ -1,4 +1,4 @@
-"""A Hugging Face model's configuration and tokenizer, kept in a manifest so that a checkpoint needs no hub."""
+"""A model's configuration and tokenizer, kept in a manifest so that an export needs no hub."""
 
 import base64
 import json

@@ -210,7 +210,7 @@ def _like(saved: Any, items: list[Any]) -> Any:
 
 
 def _refill(target: Any, value: Any) -> Any:
-    """Puts the value into the caller's container if it can, as the caller may hold that under another name."""
+    """Puts the value into the caller's container if it can: the caller may know that by another name."""
     if isinstance(target, MutableMapping) and isinstance(value, Mapping):
         for key in [key for key in target if key not in value]:
             del target[key]

@@ -98,7 +98,7 @@ def _draft(folder: Path, record: Owner, predecessor: Path | None) -> Iterator[Pa
             shutil.rmtree(draft, ignore_errors=True)
             shutil.rmtree(predecessor / layout.TRASH, ignore_errors=True)
             with contextlib.suppress(FileNotFoundError):
-                os.truncate(predecessor / layout.HEARTBEAT, 0)
+                (predecessor / layout.RESERVE).unlink(missing_ok=True)
                 (predecessor / layout.WRITING).rename(predecessor / layout.TRASH)
             shutil.rmtree(predecessor / layout.TRASH, ignore_errors=True)
             _fill(draft, record)
@@ -114,7 +114,7 @@ def _fill(draft: Path, record: Owner) -> None:
     layout.write_whole(draft / layout.OWNER, wire.encode(record))
     (draft / layout.HEARTBEAT).touch()
     with contextlib.suppress(OSError):
-        (draft / layout.HEARTBEAT).write_bytes(bytes(_RESERVE_BYTES))
+        (draft / layout.RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
 
 
 def _outlast(owner: Owner, heartbeat: Path, own: Path) -> None:

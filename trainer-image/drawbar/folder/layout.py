@@ -9,6 +9,7 @@ SET_ASIDE = "set-aside"
 # Inside an epoch's folder.
 OWNER = "owner.json"
 HEARTBEAT = "heartbeat"
+RESERVE = "reserve"
 STAGING = "staging"
 WRITING = "writing"
 TRASH = "trash"

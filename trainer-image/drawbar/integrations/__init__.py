@@ -1,0 +1,1 @@
+"""Callbacks that run a framework's own training loop inside a `drawbar.Run`."""
