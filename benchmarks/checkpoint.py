@@ -1,0 +1,210 @@
+"""Checkpoint speed and memory, against other tools and against the disk itself.
+
+The tools take turns in each round, and each figure is the median of the rounds.
+"""
+
+import argparse
+import gc
+import os
+import shutil
+import socket
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks import checkpoint_costs as costs
+from benchmarks.checkpoint_tools import TOOLS, Drawbar, Start, Tool, evict
+from drawbar.checkpoint.rate import measure_rate
+
+GIB, MIB = 1 << 30, 1 << 20
+SMALL = 1.5
+# The disk is credited with the best of these: transfers at once, and their size.
+DISK_SETTINGS = ((1, 8 * MIB), (4, 8 * MIB), (2, 32 * MIB))
+Times = dict[tuple[str, str], float]
+
+
+class Training:
+    """Weights shaped like a transformer's, and a step of fixed cost whose optimizer owns them."""
+
+    def __init__(self, gib: float, device: str) -> None:
+        layer = [(2048, 2048)] * 4 + [(5632, 2048), (5632, 2048), (2048, 5632), (2048,), (2048,)]
+        weights, left = [], int(gib * GIB) // 4
+        while left:
+            shape = torch.Size(layer[len(weights) % len(layer)])
+            weights.append(torch.rand(shape if shape.numel() <= left else (left,), device=device))
+            left -= weights[-1].numel()
+        self.model = nn.ParameterList(weights)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
+        self.size = sum(weight.nbytes for weight in weights)
+        self._batch = torch.randn(8192 if device == "cuda" else 512, 2048, device=device)
+
+    def step(self, before_update: Callable[[], object] = lambda: None) -> None:
+        hidden = self._batch
+        for weight in list(self.model)[:2]:
+            hidden = torch.tanh(hidden @ weight / 2048)
+        hidden.sum().backward()
+        before_update()
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=False)
+        if hidden.is_cuda:
+            torch.cuda.current_stream().synchronize()
+
+    @torch.no_grad()
+    def samples(self, erase: bool = False) -> torch.Tensor:
+        views = [weight.view(-1)[::100_003] for weight in self.model]
+        return torch.cat([view.zero_() if erase else view for view in views])
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path)
+    os.sync()
+
+
+def time_lost(training: Training, start: Start, path: Path) -> float:
+    """How much longer the steps during one save take than as many steps before and after it."""
+    undisturbed = [timed(training.step) for _ in range(5)]
+    began, steps = time.perf_counter(), 0
+    future, wait_for_copy = start(path)
+    while not (steps and future.done()):
+        training.step(wait_for_copy)
+        steps += 1
+    elapsed = time.perf_counter() - began
+    future.result()
+    remove(path)
+    undisturbed += [timed(training.step) for _ in range(5)]
+    return elapsed - steps * statistics.median(undisturbed)
+
+
+def compare(training: Training, tools: list[Tool], folder: Path, rounds: int) -> Times:
+    samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+    path = folder / "checkpoint"
+    expected = training.samples()
+    for _ in range(rounds):
+        for lanes, chunk in DISK_SETTINGS:
+            rate = measure_rate(folder, training.size, lanes, chunk)
+            os.sync()
+            samples[f"disk {lanes}", "save"].append(training.size / rate.write)
+            samples[f"disk {lanes}", "load"].append(training.size / rate.read)
+        for tool in tools:
+            samples[tool.name, "save"].append(timed(partial(tool.save, path)))
+            evict(path)
+            training.samples(erase=True)
+            samples[tool.name, "load"].append(timed(partial(tool.load, path)))
+            if not torch.equal(training.samples(), expected):
+                sys.exit(f"{tool.name} did not load what it saved")
+            remove(path)
+    for _ in range(rounds):
+        for tool in (tool for tool in tools if tool.has_background):
+            with tool.background() as start:
+                # The first save allocates buffers and starts processes. A job pays for that once.
+                start(path)[0].result()
+                remove(path)
+                samples[tool.name, "lost"].append(time_lost(training, start, path))
+            del start
+            gc.collect()
+    times = {key: statistics.median(values) for key, values in samples.items()}
+    for what in ("save", "load"):
+        times["disk", what] = min(times[f"disk {lanes}", what] for lanes, _ in DISK_SETTINGS)
+    return times
+
+
+def check(label: str, value: float, limit: float, at_least: bool = False) -> bool:
+    met = value >= limit if at_least else value <= limit
+    print(f"  {label:<52}{value:8.2f}   target {'>=' if at_least else '<='} {limit:<6g}{'' if met else 'MISSED'}")
+    return met
+
+
+def run_size(gib: float, device: str, folder: Path, rounds: int) -> list[bool]:
+    training = Training(gib, device)
+    tools = [tool(training.model, training.optimizer) for tool in TOOLS]
+    save, load, background = costs.peaks(training.model, folder / "checkpoint")
+    times = compare(training, tools, folder, rounds)
+    io = next(tool.io for tool in tools if isinstance(tool, Drawbar))
+    print(f"\n{gib:g} GiB in {len(training.model)} tensors on {device}, {rounds} rounds, io {io}; in seconds")
+    print(f"  {'':<22}{'durable save':>14}{'cold load':>14}{'training lost':>16}")
+    for name in [tool.name for tool in tools] + ["disk"]:
+        cells = [f"{times[name, what]:.2f}" if (name, what) in times else "-" for what in ("save", "load", "lost")]
+        print(f"  {name:<22}{cells[0]:>14}{cells[1]:>14}{cells[2]:>16}")
+
+    def against_dcp(what: str) -> float:
+        return times["drawbar", what] / min(times["dcp", what], times["dcp, tuned", what])
+
+    return [
+        check("save time / the faster dcp's", against_dcp("save"), 0.70),
+        check("load time / the faster dcp's", against_dcp("load"), 0.70),
+        check("training lost / the faster dcp's", against_dcp("lost"), 0.30),
+        check("save rate / the disk's", times["disk", "save"] / times["drawbar", "save"], 0.90, at_least=True),
+        check("load rate / the disk's", times["disk", "load"] / times["drawbar", "load"], 0.90, at_least=True),
+        check("extra memory of a blocking save, MiB", save / MIB, 128),
+        check("extra memory of a load, MiB", load / MIB, 128),
+        check("extra memory of background saves, in copies", background / training.size, 1.02),
+    ]
+
+
+def run_costs(device: str, folder: Path) -> list[bool]:
+    few, many = costs.seconds_per_tensor(folder / "checkpoint", device, (1_000, 10_000))
+    print("\nMicroseconds for each small tensor, to save and to load")
+    print(f"  of 1,000: {few[0] * 1e6:.1f} and {few[1] * 1e6:.1f}; of 10,000: {many[0] * 1e6:.1f} and {many[1] * 1e6:.1f}")
+    return [
+        check("save, per tensor: 10,000 / 1,000", many[0] / few[0], 1),
+        check("load, per tensor: 10,000 / 1,000", many[1] / few[1], 1),
+        check("memory gained over 200 saves of 48 MiB, MiB", costs.growth_over_saves(folder / "c", device) / MIB, 2),
+    ]
+
+
+def large_size(device: str, memory_gib: float) -> float:
+    """Ten times the small size, or what lets every tool keep one copy of the state beside the original."""
+    available = costs.available_memory() / GIB
+    room = min(memory_gib, available) - 3
+    fits = min(room, torch.cuda.mem_get_info()[0] / GIB - 4) if device == "cuda" else room / 2
+    return min(10 * SMALL, int(2 * fits) / 2)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--dir", type=Path, default=Path(), help="a folder on the disk to measure")
+    parser.add_argument("--gib", type=float, nargs="*", help="sizes of the state (default: 1.5, and up to 15)")
+    parser.add_argument("--memory", type=float, default=16, help="GiB that the benchmark may use")
+    parser.add_argument("--rounds", type=int, help="default: 7, and 3 above 1.5 GiB")
+    options = parser.parse_args()
+    sizes = options.gib
+    if sizes is None:
+        sizes = sorted({SMALL, max(SMALL, large_size(options.device, options.memory))})
+
+    # dcp's process mode needs a process group, and an address at which to meet its own process.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", rank=0, world_size=1)
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory(prefix=".checkpoint-benchmark-", dir=options.dir) as scratch:
+        folder = Path(scratch).absolute()
+        met = run_costs(options.device, folder)
+        for gib in sizes:
+            met += run_size(gib, options.device, folder, options.rounds or (7 if gib <= SMALL else 3))
+            gc.collect()
+    dist.destroy_process_group()
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

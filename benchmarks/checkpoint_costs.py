@@ -1,0 +1,84 @@
+"""What Drawbar's saves and loads cost in memory, and for each tensor."""
+
+import gc
+import re
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from drawbar.checkpoint import Checkpointer
+
+
+def _status(field: str, source: str = "/proc/self/status") -> int:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path(source).read_text())[0]) << 10
+
+
+def available_memory() -> int:
+    return _status("MemAvailable", "/proc/meminfo")
+
+
+def extra_memory(work: Callable[[], object]) -> int:
+    """How far the process's resident memory rose at its peak."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    work()
+    return _status("VmHWM") - before
+
+
+def peaks(model: nn.Module, path: Path) -> tuple[int, int, int]:
+    """Of a blocking save, a load and two background saves, each with no buffers to begin with."""
+    state = {"model": model}
+    with Checkpointer() as checkpointer:
+        save = extra_memory(lambda: checkpointer.save(state, path))
+    with Checkpointer() as checkpointer:
+        load = extra_memory(lambda: checkpointer.load(state, path))
+
+    def twice() -> None:
+        for _ in range(2):
+            shutil.rmtree(path)
+            checkpointer.start_save(state, path).result()
+
+    with Checkpointer() as checkpointer:
+        background = extra_memory(twice)
+    shutil.rmtree(path)
+    return save, load, background
+
+
+def growth_over_saves(path: Path, device: str, saves: int = 200) -> int:
+    """Resident memory gained over many background saves of 48 MiB, once the first few are done."""
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(64))).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(256, device=device)).sum().backward()
+    resident = []
+    with Checkpointer() as checkpointer:
+        for count in (20, saves):
+            for _ in range(count):
+                future = checkpointer.start_save({"model": model, "optimizer": optimizer}, path)
+                optimizer.step()
+                future.result()
+                shutil.rmtree(path)
+            gc.collect()
+            resident.append(_status("VmRSS"))
+    return resident[1] - resident[0]
+
+
+def seconds_per_tensor(path: Path, device: str, counts: tuple[int, ...]) -> list[tuple[float, ...]]:
+    """For each count of 4 KiB tensors, a first save and a load."""
+    states = [{"t": {str(n): torch.randn(1024, device=device) for n in range(count)}} for count in counts]
+    times: list[list[tuple[float, float]]] = [[] for _ in counts]
+    for _ in range(9):
+        for count, state, samples in zip(counts, states, times, strict=True):
+            with Checkpointer() as checkpointer:
+                began = time.perf_counter()
+                checkpointer.save(state, path)
+                saved = time.perf_counter()
+                checkpointer.load(state, path)
+                samples.append(((saved - began) / count, (time.perf_counter() - saved) / count))
+            shutil.rmtree(path)
+    return [tuple(map(statistics.median, zip(*samples, strict=True))) for samples in times]
