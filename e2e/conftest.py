@@ -7,6 +7,7 @@ import pytest
 
 from e2e.cluster import Unavailable, running_cluster
 from e2e.cluster.paths import LOGS
+from e2e.jobs import Jobs
 
 
 @pytest.fixture(scope="session")
@@ -52,3 +53,23 @@ def pytest_runtest_makereport(item):
         running.save_logs(folder)
         report.sections.append(("cluster logs", str(folder)))
     return report
+
+
+@pytest.fixture
+def jobs(cluster):
+    made = Jobs(cluster)
+    yield made
+    made.clean_up()
+
+
+@pytest.fixture(scope="session")
+def undisturbed_weights(cluster):
+    """What the workload ends with on three ranks when nothing happens to it."""
+    made = Jobs(cluster)
+    try:
+        job = made.train("undisturbed")
+        weights = job.finish()
+        assert job.status["attempt"] == 1
+        return weights
+    finally:
+        made.clean_up()

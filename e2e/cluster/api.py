@@ -9,7 +9,7 @@ from base64 import b64decode
 from pathlib import Path
 from typing import Any, Self
 
-from ruamel.yaml import YAML
+import yaml
 
 from e2e.cluster.shell import ClusterError
 
@@ -35,7 +35,7 @@ class Api:
     @classmethod
     def from_kubeconfig(cls, path: Path) -> Self:
         """Reads the kubeconfigs that the providers write: a token, or a client certificate."""
-        config = YAML(typ="safe").load(path)
+        config = yaml.safe_load(path.read_text())
         cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
         tls = ssl.create_default_context(cadata=b64decode(cluster["certificate-authority-data"]).decode())
         if "client-key-data" in user:

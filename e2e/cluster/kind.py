@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ruamel.yaml import YAML
+import yaml
 
 from e2e.cluster.api import Api
 from e2e.cluster.builders import Docker
@@ -41,7 +41,7 @@ class Kind(Provider):
         return Docker()
 
     def start(self, images: Sequence[Image]) -> None:
-        config = YAML(typ="safe").load(Path(__file__).with_name("kind.yaml"))
+        config = yaml.safe_load(Path(__file__).with_name("kind.yaml").read_text())
         for node in config["nodes"]:
             node["extraMounts"] = [{"hostPath": str(VOLUME), "containerPath": VOLUME_ON_NODES}]
         flags = [f"--image={image}"] if (image := os.environ.get("KIND_NODE_IMAGE")) else []

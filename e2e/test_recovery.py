@@ -1,0 +1,162 @@
+"""Whatever fails, the job ends with the weights of an undisturbed one."""
+
+import signal
+import time
+
+from drawbar.checkpoint import read_manifest
+from e2e.cluster import wait_for
+from e2e.jobs import gpus, signal_operator
+
+
+def test_a_killed_rank_a_hang_and_a_sick_node_are_each_named_and_survived(cluster, jobs, undisturbed_weights):
+    job = jobs.train("ailing", recovery={"hangTimeout": "5s"})
+    job.wait_steps()
+    pods = job.pod_names()
+
+    job.touch("kill-1")
+    job.wait_steps(attempt=2)
+    last = job.status["lastInterruption"]
+    assert (last["reason"], last["worker"], last["exitCode"], last["node"]) == ("Killed", 1, 137, job.nodes()[1])
+
+    job.touch("hang-2")
+    job.wait_steps(attempt=3)
+    last = job.status["lastInterruption"]
+    assert (last["reason"], last["worker"]) == ("Hang", 2)
+    assert "rank 2" in last["message"]
+    assert "wait_for_a_batch_that_never_comes" in job.logs(2)
+    assert "in backward" in job.logs(0)
+    assert job.pod_names() == pods
+    job.edit(recovery={"hangTimeout": "5m"})
+
+    sick, repeated = job.nodes()[0], job.repeated_steps()
+    path, kind = f"/api/v1/nodes/{sick}/status", "application/strategic-merge-patch+json"
+    cluster.request("PATCH", path, {"status": {"conditions": [{"type": "GpuXid", "status": "True"}]}}, kind)
+    try:
+        job.wait_steps(attempt=4)
+    finally:
+        cluster.request("PATCH", path, {"status": {"conditions": [{"type": "GpuXid", "$patch": "delete"}]}}, kind)
+    assert job.status["lastInterruption"]["reason"] == "UnhealthyNode"
+    assert sick not in job.nodes().values()
+    assert job.repeated_steps() == repeated
+
+    assert job.finish() == undisturbed_weights
+    assert job.status["restarts"]["failures"] == 2
+
+
+def test_workers_on_a_node_that_is_cut_off_commit_and_delete_nothing(cluster, jobs):
+    """All its workers are on that node, so they train and save on: only the fence stops them."""
+    spec = {"workers": gpus(1), "checkpoint": {"everySteps": 2, "keepLast": 2}, "env": {"STEPS": 1000}}
+    job = jobs.train("fenced", **spec)
+    job.wait_steps()
+    (node,), (stale_pod,) = job.nodes().values(), job.pod_names().values()
+
+    cluster.cut_off(node)
+    job.wait_steps(20)
+    assert job.status["attempt"] == 1
+    # An administrator who knows the node to be lost need not wait for Kubernetes to notice.
+    job.delete_pod(0, grace=0)
+    job.wait_steps(attempt=2)
+    resumed = int(job.status["resumedFrom"].rpartition("-")[2])
+    job.wait_steps(20, attempt=2)
+
+    def commits():
+        return {step: read_manifest(job.folder / f"step-{step:09}").metadata for step in job.checkpoints()}
+
+    stale = [entry["step"] for entry in job.steps() if entry["attempt"] == 1]
+    assert max(stale) <= resumed + 6, "it gives up at its first refused save"
+    cluster.reconnect(node)
+    job.wait_steps(5, attempt=2)
+    job.finish()
+    assert stale_pod not in job.pod_names().values()
+    assert job.status["attempt"] == 2
+    assert job.checkpoints() == [998, 1000] and all(commits().values())
+
+
+def test_a_node_that_goes_silent_is_left_long_before_kubernetes_gives_up(cluster, jobs, undisturbed_weights):
+    job = jobs.train("severed")
+    wait_for("a checkpoint", job.checkpoints)
+    node, pods = job.nodes()[0], job.pod_names()
+
+    cluster.cut_off(node)
+    job.wait_steps(attempt=2)
+
+    status = job.status
+    assert (status["lastInterruption"]["reason"], status["lastInterruption"]["node"]) == ("NodeLost", node)
+    assert [entry["node"] for entry in status["avoidedNodes"]] == [node]
+    assert pods[0] in [pod["metadata"]["name"] for pod in job.pods()], "stuck terminating, and no obstacle"
+    assert [job.pod_names()[index] for index in (1, 2)] == [pods[1], pods[2]]
+
+    cluster.reconnect(node)
+    wait_for("the old pod to go", lambda: len(job.pods()) == 3)
+    assert job.finish() == undisturbed_weights
+    assert (job.status["attempt"], job.status["restarts"]["failures"]) == (2, 0)
+
+
+def test_training_outlives_the_operator_and_the_api_server(cluster, jobs, undisturbed_weights):
+    job = jobs.train("orphan", env={"PACE": 0.2}, checkpoint={"everySteps": 10_000, "keepLast": 100})
+    job.wait_steps()
+
+    # Rank 0 dawdles, so the barrier is asked for and cannot end before the operator does.
+    job.touch("pause-0")
+    wait_for("rank 0 to pause", (job.control / "paused-0").exists)
+    job.request_checkpoint("once")
+    job.wait("to ask for it", lambda status: status["control"]["active"]["request"] == "once")
+    signal_operator(cluster, signal.SIGKILL)
+    (job.control / "pause-0").unlink()
+    saved = job.wait("to record it", lambda status: status["checkpoint"]["request"] == "once")["checkpoint"]
+    job.wait_steps(5)
+    assert job.checkpoints() == [saved["step"]]
+    assert job.status["attempt"] == 1
+
+    survivors = [job.pod_names()[index] for index in (0, 2)]
+    job.delete_pod(1, grace=0)
+    job.wait_phase("Recovering")
+    signal_operator(cluster, signal.SIGKILL)
+    job.edit(checkpoint={"everySteps": 20})
+    job.wait_steps(attempt=2)
+    assert [job.pod_names()[index] for index in (0, 2)] == survivors
+    pods = job.pod_names()
+
+    cluster.stop_api_server()
+    time.sleep(15)  # by now the operator has given up its Lease, and with it the agents
+    before = job.checkpoints()
+    time.sleep(45)
+    assert len(job.checkpoints()) > len(before)
+    cluster.start_api_server()
+
+    step = job.steps()[-1]["step"]
+    job.wait("to show its progress again", lambda status: status["progress"]["step"] >= step)
+    assert job.finish() == undisturbed_weights
+    assert (job.status["attempt"], job.pod_names()) == (2, pods)
+
+
+def test_a_folder_serves_one_live_job_and_its_successor_skips_a_damaged_checkpoint(cluster, jobs):
+    spec = jobs.workload_spec("heir", workers=gpus(1), checkpoint={"everySteps": 10})
+    job = jobs.start("heir", spec)
+    wait_for("two checkpoints", lambda: len(job.checkpoints()) >= 2)
+
+    squatter = jobs.start("squatter", spec | {"checkpoint": {"claimName": "checkpoints", "subPath": "default/heir"}})
+    assert "heir" in squatter.wait_phase("Failed")["message"]
+    assert squatter.condition("Failed")["reason"] == "FolderInUse"
+    assert not squatter.pods()
+
+    job.delete()
+    job.create(spec)
+    status = job.wait("to resume", lambda status: status["resumedFrom"])
+    assert status["attempt"] == 1
+    job.wait_steps()
+    assert job.repeated_steps() == 0
+    assert job.events("Resumed") and job.events("RestoreNotice")
+
+    job.edit(suspend=True)
+    job.wait_phase("Suspended")
+    *_, good, newest = job.checkpoints()
+    shard = max((job.folder / f"step-{newest:09}").glob("*.safetensors"))
+    damaged = bytearray(shard.read_bytes())
+    damaged[-1] ^= 1
+    shard.write_bytes(damaged)
+    job.edit(suspend=False)
+    status = job.wait_phase("Running", attempt=2)
+    assert status["resumedFrom"] == f"default/heir/step-{good:09}"
+    assert status["lastInterruption"]["lostSteps"] == newest - good
+    wait_for("word of the damage", lambda: any(f"{newest:09}" in text for text in job.events("RestoreNotice")))
