@@ -2,9 +2,10 @@ PYTHON ?= python3
 # The version that the tests are developed on. Any torch from 2.11 on is supported.
 TORCH ?= torch==2.13.0
 BENCH ?= checkpoint placement training run_overhead recovery scale goodput
+FAULTS ?= 100
 BIN := .venv/bin
 
-.PHONY: demo test lint unit e2e test-gpu bench cluster-up cluster-down generate
+.PHONY: demo test lint unit e2e chaos test-gpu bench cluster-up cluster-down generate
 
 demo: .venv/.dev
 	$(BIN)/python -m e2e demo
@@ -22,6 +23,9 @@ unit: .venv/.dev
 
 e2e: .venv/.dev
 	$(BIN)/pytest e2e -v --durations=10
+
+chaos: .venv/.dev
+	$(BIN)/python -m e2e chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
 
 test-gpu: .venv/.bench
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device')"

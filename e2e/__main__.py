@@ -1,4 +1,4 @@
-"""`python -m e2e up|down|demo`: what the Makefile's cluster targets run."""
+"""`python -m e2e up|down|demo|chaos`: what the Makefile's cluster targets run."""
 
 import argparse
 import signal
@@ -31,17 +31,26 @@ def demo() -> int:
     return main()
 
 
+def chaos(faults: int, seed: int | None) -> int:
+    from e2e.chaos import main
+
+    return main(faults, seed)
+
+
 def main() -> int:
-    commands = {"up": up, "down": down, "demo": demo}
     parser = argparse.ArgumentParser(
         prog="python -m e2e", description="The test cluster: see docs/testing.md."
     )
-    parser.add_argument("command", choices=commands)
-    command = commands[parser.parse_args().command]
+    commands = parser.add_subparsers(required=True)
+    for command in (up, down, demo, chaos):
+        commands.add_parser(command.__name__).set_defaults(command=command)
+    commands.choices["chaos"].add_argument("--faults", type=int, default=100)
+    commands.choices["chaos"].add_argument("--seed", type=int)
+    options = vars(parser.parse_args())
     # So that a demo which is told to end still takes its cluster down.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return command()
+        return options.pop("command")(**options)
     except (ClusterError, TimeoutError) as error:
         say("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
         return 1

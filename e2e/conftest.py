@@ -62,6 +62,13 @@ def jobs(cluster):
     made.clean_up()
 
 
+@pytest.fixture(scope="module")
+def short_waits(cluster):
+    cluster.install(growAfter="3s", stragglerAfter="8s", progressInterval="2s")
+    yield
+    cluster.install()
+
+
 @pytest.fixture(scope="session")
 def undisturbed_weights(cluster):
     """What the workload ends with on three ranks when nothing happens to it."""

@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 from e2e.cluster import ApiError, wait_for
 
 OPERATOR_PODS = "/api/v1/namespaces/drawbar-system/pods?labelSelector=app.kubernetes.io/component=operator"
-WORKLOAD = Path(__file__).parent / "workloads" / "train.py"
+WORKLOADS = Path(__file__).parent / "workloads"
 
 
 def merged(base, changes):
@@ -74,7 +75,9 @@ class Job:
                     return status
             except KeyError:
                 pass
-            current = status.get("observedGeneration") == self.cluster.get(self.path)["metadata"]["generation"]
+            current = (
+                status.get("observedGeneration") == self.cluster.get(self.path)["metadata"]["generation"]
+            )
             assert not (current and status.get("phase") in ("Succeeded", "Failed")), (describe, status)
             return None
 
@@ -106,7 +109,9 @@ class Job:
         """The pods that are not on their way out, by index or "spare"."""
         pods = [pod for pod in self.pods() if "deletionTimestamp" not in pod["metadata"]]
         labels = [pod["metadata"]["labels"]["drawbar.dev/worker"] for pod in pods]
-        return {int(label) if label.isdigit() else label: pod for label, pod in zip(labels, pods, strict=True)}
+        return {
+            int(label) if label.isdigit() else label: pod for label, pod in zip(labels, pods, strict=True)
+        }
 
     def pod_names(self):
         return {index: pod["metadata"]["name"] for index, pod in self.workers().items()}
@@ -121,6 +126,15 @@ class Job:
     def logs(self, index):
         return self.cluster.get(f"/api/v1/namespaces/{self.namespace}/pods/{self.pod_names()[index]}/log")
 
+    def wait_warm(self, index):
+        """Until that pod, or the "spare", could start ranks at once."""
+
+        def is_warm():
+            pod = self.workers().get(index)
+            return pod and pod["status"]["phase"] == "Running" and "ready to start ranks" in self.logs(index)
+
+        wait_for(f"pod {index} of {self.name} to finish its imports", is_warm)
+
     def events(self, reason):
         uid = self.cluster.get(self.path)["metadata"]["uid"]
         selector = f"involvedObject.uid={uid},reason={reason}"
@@ -128,7 +142,17 @@ class Job:
         return [event["message"] for event in events["items"]]
 
     def checkpoints(self):
-        return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("step-" + "[0-9]" * 9))
+        return sorted(
+            int(path.name.removeprefix("step-")) for path in self.folder.glob("step-" + "[0-9]" * 9)
+        )
+
+    def damage_checkpoint(self, step):
+        shard = max(
+            (self.folder / f"step-{step:09}").glob("*.safetensors"), key=lambda path: path.stat().st_size
+        )
+        damaged = bytearray(shard.read_bytes())
+        damaged[-1] ^= 1
+        shard.write_bytes(damaged)
 
     # The rest is for jobs that run the workload.
 
@@ -174,14 +198,15 @@ class Jobs:
         self._made.append(job)
         return job.create(spec, **metadata)
 
-    def workload_spec(self, name, env=None, **spec):
+    def workload_spec(self, name, env=None, script="train.py", **spec):
         control = Job(self.cluster, name).control
         control.mkdir(parents=True, exist_ok=True)
         control.chmod(0o777)
-        shutil.copy(WORKLOAD, control)
+        for source in WORKLOADS.glob("*.py"):
+            shutil.copy(source, control)
         values = {"CONTROL": f"/checkpoints/control/{name}", **(env or {})}
         base = {
-            "command": ["python", f"/checkpoints/control/{name}/train.py"],
+            "command": ["python", f"/checkpoints/control/{name}/{script}"],
             "env": [{"name": key, "value": str(value)} for key, value in values.items()],
             "workers": gpus(3),
             "checkpoint": {"claimName": "checkpoints", "everySteps": 25},
@@ -209,6 +234,35 @@ class Jobs:
         self._made.clear()
 
 
+@contextmanager
+def drained(cluster, node):
+    try:
+        cluster.kubectl("drain", node, "--ignore-daemonsets", "--delete-emptydir-data")
+        yield
+    finally:
+        cluster.kubectl("uncordon", node)
+
+
+@contextmanager
+def bad_gpu_health(cluster, node):
+    def patch(condition):
+        body = {"status": {"conditions": [{"type": "GpuXid", **condition}]}}
+        cluster.request(
+            "PATCH", f"/api/v1/nodes/{node}/status", body, "application/strategic-merge-patch+json"
+        )
+
+    patch({"status": "True"})
+    try:
+        yield
+    finally:
+        patch({"$patch": "delete"})
+
+
+def priority_class(name, **fields):
+    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+    return kind | {"metadata": {"name": name}, "value": 1000, **fields}
+
+
 def leader(cluster):
     """The operator's pod that holds the Lease, if it is running."""
     lease = cluster.get("/apis/coordination.k8s.io/v1/namespaces/drawbar-system/leases/drawbar") or {}
@@ -227,7 +281,7 @@ def operator_metrics(cluster):
 
 
 def signal_operator(cluster, signum):
-    """Signals the leader from its node: a container's first process ignores its own neighbours."""
+    """Signals the leader from outside its container, and returns a way to signal that process again."""
     pod = wait_for("a leading operator", lambda: leader(cluster))
     (pid,) = [
         int(process.name)
@@ -235,6 +289,7 @@ def signal_operator(cluster, signum):
         if _is_operator(process, pod["metadata"]["uid"])
     ]
     os.kill(pid, signum)
+    return lambda signum: os.kill(pid, signum)
 
 
 def _is_operator(process, uid):

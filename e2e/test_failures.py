@@ -31,7 +31,9 @@ def test_each_way_to_fail_for_good_is_named(jobs):
     hog = "hoard = [bytearray(2**20) for _ in range(1024)]"
     once = {"maxConsecutiveFailures": 0}
     fatal = jobs.start("fatal", python(CRASH, recovery={"failOnExitCodes": [3]}))
-    memory = jobs.start("memory", python(hog, recovery=once, workers={"resources": {"limits": {"memory": "128Mi"}}}))
+    memory = jobs.start(
+        "memory", python(hog, recovery=once, workers={"resources": {"limits": {"memory": "128Mi"}}})
+    )
     late = jobs.start("late", idle(activeDeadlineSeconds=2))
     missing = jobs.start("missing", idle(command=["./no-such-program"]))
 

@@ -1,8 +1,8 @@
 """Gangs land where they asked to, whole or not at all.
 
-    rack a: node1 (NVLink, GDS)  node2 (NVLink)  node3 (GDS)
-    rack b: node4 (NVLink, GDS)  node5 (NVLink, GDS)
-    rack c: node6                                   4 GPUs each
+rack a: node1 (NVLink, GDS)  node2 (NVLink)  node3 (GDS)
+rack b: node4 (NVLink, GDS)  node5 (NVLink, GDS)
+rack c: node6                                   4 GPUs each
 """
 
 import signal
@@ -21,7 +21,9 @@ def gpus_promised(cluster):
     taken = Counter()
     for pod in cluster.get("/api/v1/pods?labelSelector=drawbar.dev/job")["items"]:
         if pod["status"]["phase"] not in ("Succeeded", "Failed"):
-            affinity = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+            affinity = pod["spec"]["affinity"]["nodeAffinity"][
+                "requiredDuringSchedulingIgnoredDuringExecution"
+            ]
             (node,) = affinity["nodeSelectorTerms"][0]["matchFields"][-1]["values"]
             taken[node] += int(pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
     return taken
@@ -88,7 +90,9 @@ def refuse_worker(cluster):
     cluster.kubectl("delete", kind, name, "--ignore-not-found")
 
 
-def test_a_gang_left_half_made_by_a_killed_operator_is_completed_before_its_rival(cluster, jobs, refuse_worker):
+def test_a_gang_left_half_made_by_a_killed_operator_is_completed_before_its_rival(
+    cluster, jobs, refuse_worker
+):
     halfway = jobs.start("halfway", idle(workers=gpus(4)))
     made = wait_for("three of its four pods", lambda: len(pods := halfway.pods()) == 3 and pods)
     assert all(pod["spec"]["schedulingGates"] for pod in made)
@@ -120,7 +124,9 @@ def test_a_gang_moves_when_a_foreign_pod_takes_its_gpus_first(cluster, jobs):
         for pod in job.workers().values():
             if pod["spec"].get("schedulingGates") == held["spec"]["schedulingGates"]:
                 patch = '{"spec": {"schedulingGates": null}}'
-                cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--type=merge", "-p", patch, check=False)
+                cluster.kubectl(
+                    "patch", "pod", pod["metadata"]["name"], "--type=merge", "-p", patch, check=False
+                )
         return status["phase"] == "Running"
 
     try:
@@ -153,7 +159,10 @@ def test_a_job_across_one_nvlink_domain_claims_a_compute_domain(cluster, jobs):
         assert domain["metadata"]["ownerReferences"][0]["name"] == "fabric"
         for pod in pods:
             (claim,) = pod["spec"]["resourceClaims"]
-            assert claim["resourceClaimTemplateName"] == domain["spec"]["channel"]["resourceClaimTemplate"]["name"]
+            assert (
+                claim["resourceClaimTemplateName"]
+                == domain["spec"]["channel"]["resourceClaimTemplate"]["name"]
+            )
             assert pod["spec"]["containers"][0]["resources"]["claims"] == [{"name": claim["name"]}]
     finally:
         jobs.clean_up()

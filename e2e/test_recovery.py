@@ -5,7 +5,7 @@ import time
 
 from drawbar.checkpoint import read_manifest
 from e2e.cluster import wait_for
-from e2e.jobs import gpus, signal_operator
+from e2e.jobs import bad_gpu_health, gpus, python, signal_operator
 
 
 def test_a_killed_rank_a_hang_and_a_sick_node_are_each_named_and_survived(cluster, jobs, undisturbed_weights):
@@ -16,7 +16,12 @@ def test_a_killed_rank_a_hang_and_a_sick_node_are_each_named_and_survived(cluste
     job.touch("kill-1")
     job.wait_steps(attempt=2)
     last = job.status["lastInterruption"]
-    assert (last["reason"], last["worker"], last["exitCode"], last["node"]) == ("Killed", 1, 137, job.nodes()[1])
+    assert (last["reason"], last["worker"], last["exitCode"], last["node"]) == (
+        "Killed",
+        1,
+        137,
+        job.nodes()[1],
+    )
 
     job.touch("hang-2")
     job.wait_steps(attempt=3)
@@ -29,12 +34,8 @@ def test_a_killed_rank_a_hang_and_a_sick_node_are_each_named_and_survived(cluste
     job.edit(recovery={"hangTimeout": "5m"})
 
     sick, repeated = job.nodes()[0], job.repeated_steps()
-    path, kind = f"/api/v1/nodes/{sick}/status", "application/strategic-merge-patch+json"
-    cluster.request("PATCH", path, {"status": {"conditions": [{"type": "GpuXid", "status": "True"}]}}, kind)
-    try:
+    with bad_gpu_health(cluster, sick):
         job.wait_steps(attempt=4)
-    finally:
-        cluster.request("PATCH", path, {"status": {"conditions": [{"type": "GpuXid", "$patch": "delete"}]}}, kind)
     assert job.status["lastInterruption"]["reason"] == "UnhealthyNode"
     assert sick not in job.nodes().values()
     assert job.repeated_steps() == repeated
@@ -135,7 +136,9 @@ def test_a_folder_serves_one_live_job_and_its_successor_skips_a_damaged_checkpoi
     job = jobs.start("heir", spec)
     wait_for("two checkpoints", lambda: len(job.checkpoints()) >= 2)
 
-    squatter = jobs.start("squatter", spec | {"checkpoint": {"claimName": "checkpoints", "subPath": "default/heir"}})
+    squatter = jobs.start(
+        "squatter", spec | {"checkpoint": {"claimName": "checkpoints", "subPath": "default/heir"}}
+    )
     assert "heir" in squatter.wait_phase("Failed")["message"]
     assert squatter.condition("Failed")["reason"] == "FolderInUse"
     assert not squatter.pods()
@@ -151,12 +154,51 @@ def test_a_folder_serves_one_live_job_and_its_successor_skips_a_damaged_checkpoi
     job.edit(suspend=True)
     job.wait_phase("Suspended")
     *_, good, newest = job.checkpoints()
-    shard = max((job.folder / f"step-{newest:09}").glob("*.safetensors"))
-    damaged = bytearray(shard.read_bytes())
-    damaged[-1] ^= 1
-    shard.write_bytes(damaged)
+    job.damage_checkpoint(newest)
     job.edit(suspend=False)
     status = job.wait_phase("Running", attempt=2)
     assert status["resumedFrom"] == f"default/heir/step-{good:09}"
     assert status["lastInterruption"]["lostSteps"] == newest - good
-    wait_for("word of the damage", lambda: any(f"{newest:09}" in text for text in job.events("RestoreNotice")))
+    wait_for(
+        "word of the damage", lambda: any(f"{newest:09}" in text for text in job.events("RestoreNotice"))
+    )
+
+
+SAVER = """
+import time, torch, drawbar
+with drawbar.Run(model=torch.nn.Linear(512, 512)) as run:
+    for step in run.steps(10**6):
+        time.sleep(0.05)
+"""
+
+
+def test_a_full_disk_is_a_warning_and_unproven_gds_is_the_end(cluster, jobs):
+    saving = {"claimName": "checkpoints", "everySteps": 10, "keepLast": 1}
+    small = {"name": "drawbar-checkpoints", "emptyDir": {"medium": "Memory", "sizeLimit": "32Mi"}}
+    job = jobs.start("full", python(SAVER, checkpoint=saving, podTemplate={"spec": {"volumes": [small]}}))
+    direct = jobs.start(
+        "direct", python(SAVER, checkpoint=saving, workers=gpus(1), placement={"gds": "Required"})
+    )
+    job.wait("to save", lambda status: status["checkpoint"])
+
+    def in_pod(source):
+        return cluster.kubectl("exec", job.pod_names()[0], "--", "python", "-c", source, check=False).stdout
+
+    def is_full(status):
+        in_pod("f = open('/checkpoints/filler', 'ab', 0)\nwhile f.write(bytes(4096)): pass")
+        return "No space left" in status["message"]
+
+    status = job.wait("to warn", is_full)
+    assert job.condition("Checkpointing")["reason"] == "SaveFailed"
+    status = job.wait("to train on", lambda later: later["progress"]["step"] > status["progress"]["step"])
+    kept = f"/checkpoints/{status['checkpoint']['path']}"
+    assert "manifest.json" in in_pod(f"import os; print(os.listdir({kept!r}))")
+
+    in_pod("import os; os.remove('/checkpoints/filler')")
+    later = job.wait(
+        "to save again", lambda later: later["checkpoint"]["step"] > status["checkpoint"]["step"]
+    )
+    assert (later["attempt"], job.condition("Checkpointing")["status"]) == (1, "True")
+
+    assert direct.wait_phase("Failed")["attempt"] == 1
+    assert direct.condition("Failed")["reason"] == "GdsUnproven"

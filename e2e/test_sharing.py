@@ -3,21 +3,14 @@
 import pytest
 
 from e2e.cluster import wait_for
-from e2e.jobs import gpus, idle
+from e2e.jobs import drained, gpus, idle, priority_class
 from e2e.test_training import quickstart
 
-
-@pytest.fixture(scope="module", autouse=True)
-def priorities_and_short_waits(cluster):
-    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 1000}
-    cluster.apply(
-        kind | {"metadata": {"name": "urgent"}},
-        kind | {"metadata": {"name": "patient"}, "preemptionPolicy": "Never"},
-    )
-    cluster.install(growAfter="3s", stragglerAfter="8s", progressInterval="2s")
+pytestmark = pytest.mark.usefixtures("short_waits")
 
 
 def test_an_urgent_job_preempts_at_a_barrier_and_only_when_that_lets_it_fit(jobs, undisturbed_weights):
+    jobs.cluster.apply(priority_class("urgent"), priority_class("patient", preemptionPolicy="Never"))
     victim = jobs.train("victim", checkpoint={"everySteps": 10_000})
     victim.wait_steps()
     hopeless = jobs.start("hopeless", idle(workers=gpus(7), priorityClassName="urgent"))
@@ -84,12 +77,8 @@ def test_the_trainer_follows_an_undisturbed_run_from_three_workers_to_two_and_ba
     assert resized_to(2, attempt=2) == "Edited"
     job.edit(workers={"count": 3})
     assert resized_to(3, attempt=3) == "Edited"
-    leaving = job.nodes()[0]
-    try:
-        cluster.kubectl("drain", leaving, "--ignore-daemonsets", "--delete-emptydir-data")
+    with drained(cluster, job.nodes()[0]):
         assert resized_to(2, attempt=4) == "Evicted"
-    finally:
-        cluster.kubectl("uncordon", leaving)
     assert resized_to(3, attempt=5) == "Resized"
 
     resized = losses(job)

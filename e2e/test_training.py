@@ -7,7 +7,7 @@ import yaml
 from drawbar.checkpoint import read_manifest
 from e2e.cluster import wait_for
 from e2e.cluster.paths import CHECKOUT
-from e2e.jobs import gpus, idle, merged
+from e2e.jobs import drained, gpus, idle, merged
 
 
 def quickstart(**changes):
@@ -32,7 +32,10 @@ def test_a_language_model_that_loses_pods_ends_with_the_weights_of_an_undisturbe
         after = job.pod_names()
         assert [worker for worker in sorted(after) if after[worker] != before[worker]] == [index]
         assert status["resumedFrom"].startswith("default/shaken/step-")
-        assert (status["lastInterruption"]["reason"], status["lastInterruption"]["worker"]) == ("PodDeleted", index)
+        assert (status["lastInterruption"]["reason"], status["lastInterruption"]["worker"]) == (
+            "PodDeleted",
+            index,
+        )
 
     status = job.wait_phase("Succeeded", timeout=300)
     assert (status["restarts"]["failures"], status["restarts"]["disruptions"]) == (0, 2)
@@ -42,7 +45,9 @@ def test_a_language_model_that_loses_pods_ends_with_the_weights_of_an_undisturbe
     wait_for("its pods to stop", lambda: not job.live_pods())
 
 
-def test_a_request_yields_one_checkpoint_and_no_planned_stop_repeats_a_step(cluster, jobs, undisturbed_weights):
+def test_a_request_yields_one_checkpoint_and_no_planned_stop_repeats_a_step(
+    cluster, jobs, undisturbed_weights
+):
     job = jobs.train("planned", checkpoint={"everySteps": 10_000, "keepLast": 100})
     job.wait_steps()
 
@@ -60,13 +65,10 @@ def test_a_request_yields_one_checkpoint_and_no_planned_stop_repeats_a_step(clus
     job.edit(suspend=False)
     job.wait_steps(attempt=2)
 
-    drained = job.nodes()[1]
-    try:
-        cluster.kubectl("drain", drained, "--ignore-daemonsets", "--delete-emptydir-data")
+    node = job.nodes()[1]
+    with drained(cluster, node):
         job.wait_steps(attempt=3)
-    finally:
-        cluster.kubectl("uncordon", drained)
-    assert drained not in job.nodes().values()
+    assert node not in job.nodes().values()
 
     cluster.kubectl("delete", "pods", "-l", f"drawbar.dev/job={job.name}", "--wait=false")
     job.wait_steps(attempt=4)

@@ -82,6 +82,8 @@ class WarmProcess:
         asyncio.get_running_loop().remove_reader(control)
         with contextlib.suppress(OSError):
             self.ready = bool(control.recv(16))
+        if self.ready:
+            output.log("ready to start ranks")
         self._on_change()
 
 
