@@ -9,16 +9,15 @@ import json
 import statistics
 import sys
 import time
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.goodput_costs import record
 from e2e.cluster import running_cluster, wait_for
 from e2e.cluster.shell import say
 from e2e.jobs import Jobs, gpus
 
-MEASURED = Path(__file__).with_name("measured.json")
 # Until Kubernetes evicts a dead node's pods by default: 50 s to notice, and a toleration of 300 s.
 KUBERNETES_SECONDS = 350
 BASELINE = "recreate_all_pods"
@@ -111,9 +110,7 @@ def main():
         finally:
             jobs.clean_up()
     if arguments.record:
-        known = json.loads(MEASURED.read_text()) if MEASURED.exists() else {}
-        medians = {name: round(statistics.median(seconds), 2) for name, seconds in results.items()}
-        MEASURED.write_text(json.dumps(known | medians, indent=2) + "\n")
+        record(**{name: statistics.median(seconds) for name, seconds in results.items()})
     return 0 if report(results) else 1
 
 

@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections import Counter
 
 from e2e.cluster import ClusterError, running_cluster, wait_for
 from e2e.cluster.cluster import NAMESPACE
@@ -210,9 +209,7 @@ def main(count, seed):
     seed = random.randrange(10**6) if seed is None else seed
     rng = random.Random(seed)
     faults = draw(count, rng)
-    say(
-        f"{count} faults of {len(Counter(faults))} kinds. To repeat them: make chaos FAULTS={count} SEED={seed}"
-    )
+    say(f"{count} faults of {len(set(faults))} kinds. To repeat them: make chaos FAULTS={count} SEED={seed}")
     with running_cluster(install=False) as cluster:
         cluster.install(growAfter="3s")
         jobs = Jobs(cluster)

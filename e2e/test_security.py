@@ -86,7 +86,8 @@ def test_the_agent_channel_lets_a_pod_speak_for_itself_alone(cluster, jobs, conv
 def test_a_jobs_text_stays_text_and_its_pods_stay_in_its_namespace(cluster, jobs):
     words = ["; touch /tmp/pwned", "`id`", "$HOME", "'\"\\", "*"]
     source = (
-        "import os, sys; print(ascii([*sys.argv[1:], os.environ['NOTE']]), '\\x1b[2J\\x1b]0;title\\x07\\x9b');"
+        "import os, sys; print(ascii([*sys.argv[1:], os.environ['NOTE']]));"
+        "print('\\x1b[2J\\x1b]0;title\\x07\\x9b');"
         "sys.exit(1)"
     )
     owner = {"apiVersion": "v1", "kind": "Namespace", "name": "kube-system", "uid": "0"}
