@@ -108,7 +108,6 @@ def test_the_converted_torchrun_command_meets_its_peer_through_drawbars_variable
 
 @pytest.fixture
 def free_port():
-
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
 
@@ -157,6 +156,12 @@ def test_text_stays_text():
         "3e-4",
         "010",
         "0x1F",
+        "0o7",
+        "<<",
+        "Null",
+        ".INF",
+        "語\u2028🙂",
+        "two\n  lines \n",
         "1_000",
         "1:30",
         "2027-01-05",

@@ -5,6 +5,7 @@ import shlex
 import click
 
 from drawbar_cli.errors import BadInput
+from drawbar_cli.terminal import printable
 
 
 @click.command()
@@ -18,7 +19,7 @@ def command(file: str, entrypoint: str) -> None:
     """
     from drawbar_api.job import InvalidJob
     from drawbar_api.manifests import read_documents
-    from drawbar_cli.kubeflow.printing import printable, to_yaml
+    from drawbar_cli.kubeflow.printing import to_yaml
     from drawbar_cli.kubeflow.translate import translate
 
     try:
