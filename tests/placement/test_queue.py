@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from drawbar_operator.placement import Grant, Wait, schedule
+from drawbar_operator.placement import Grant, Wait, queue, schedule
 from tests.placement.builders import (
     NOW,
     carry_out,
@@ -110,6 +110,20 @@ def test_settled_jobs_cost_no_look_at_the_cluster():
 
     jobs = [running("a", request(), ["n"], may_grow=True), holding("b", request(), ["m"])]
     assert schedule(jobs, untouched(), untouched(), NOW) == {}
+
+
+def test_a_burst_of_jobs_takes_several_passes_and_only_recoveries_overtake_it(monkeypatch):
+    nodes, serials = racks(a=7), count()
+    monkeypatch.setattr(queue, "_MOST_LOOKS", 2 * len(nodes))
+    jobs = {f"new{n}": queued(f"new{n}", request(), created=n, priority=1) for n in range(4)}
+    jobs["hurt"] = holding("hurt", request(2), [None, "a0"])
+    jobs["elastic"] = running("elastic", request(2, workers={"min": 1}), ["a1"], may_grow=True)
+
+    first = decide(nodes, *jobs.values())
+    assert list(first) == ["new0", "new1", "hurt"]
+    jobs |= {key: carry_out(jobs[key], grant, serials) for key, grant in first.items()}
+    second = decide(nodes, *jobs.values())
+    assert {key: type(each) for key, each in second.items()} == {"new2": Grant, "new3": Grant}
 
 
 @pytest.mark.parametrize("seed", range(8))

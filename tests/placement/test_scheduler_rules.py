@@ -158,6 +158,12 @@ def test_a_pod_takes_room_from_when_drawbar_pins_it_until_it_has_finished():
     assert read_pod(pod({"nodeName": "n"}, "Succeeded")) is None
 
 
+def test_room_that_the_scheduler_has_cleared_for_another_pod_is_not_free():
+    waiting = pod({"containers": [{"resources": {"limits": {GPU: 8}}}]}, "Pending")
+    waiting["status"]["nominatedNodeName"] = "a"
+    assert outcome([node("a"), node("b")], request(), others=[read_pod(waiting)]) == ["b"]
+
+
 @pytest.mark.parametrize("raw", [{}, {"metadata": 3}, pod({"nodeName": "n", "containers": [cpu("lots")]})])
 def test_a_pod_that_makes_no_sense_is_passed_over(raw):
     assert read_pod(raw) is None

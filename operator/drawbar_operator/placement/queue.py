@@ -21,26 +21,28 @@ from drawbar_operator.placement.usage import Usage
 
 # Reserving costs a look at every node. A job further back gets its turn as those ahead start.
 _MOST_RESERVATIONS = 16
+# So does a grant, and agents go unheard during a pass. After this many looks, new jobs wait for the next.
+_MOST_LOOKS = 200_000
 
 
 def schedule(
     demands: Iterable[Demand], nodes: Iterable[Node], usage: Iterable[Usage], now: float
 ) -> dict[str, Decision]:
-    """A decision for each job that has something to change. `usage` includes the jobs' own pods."""
+    """A decision for each job that has something to change now. `usage` includes the jobs' own pods."""
     jobs = sorted(demands, key=_place_in_queue)
     if not any(_lacks_workers(job) or _may_grow(job) or _needs_other_spares(job) for job in jobs):
         return {}
     leaving = {(job.key, pod) for job in jobs for pod in job.leaving}
     current = _Pass(jobs, Cluster(nodes, usage, leaving, now))
-    for wanted, serve in [
-        (_lacks_workers, current.admit),
-        (_may_grow, current.grow),
-    ]:
+    for job in filter(_lacks_workers, jobs):
+        if job.key not in current.decisions:
+            current.admit(job)
+    if not current.cut_short:
+        for job in filter(_may_grow, jobs):
+            if job.key not in current.decisions:
+                current.grow(job)
         for job in jobs:
-            if job.key not in current.decisions and wanted(job):
-                serve(job)
-    for job in jobs:
-        current.settle_spares(job)
+            current.settle_spares(job)
     return {
         job.key: decision
         for job in jobs
@@ -83,6 +85,8 @@ class _Pass:
         self._jobs = jobs
         self._cluster = cluster
         self.decisions: dict[str, Decision] = {}
+        self.cut_short = False
+        self._grants = 0
         # The first job that holds a reservation, and how many do.
         self._ahead: str | None = None
         self._reservations = 0
@@ -93,6 +97,9 @@ class _Pass:
     def admit(self, job: Demand) -> None:
         alike = (job.request, job.priority, job.may_preempt)
         holds_nothing = not job.workers and not job.spares
+        if holds_nothing and self._grants * len(self._cluster.nodes) >= _MOST_LOOKS:
+            self.cut_short = True
+            return
         if holds_nothing and alike in self._refusals:
             self.decisions[job.key] = self._refusals[alike]
             return
@@ -137,8 +144,10 @@ class _Pass:
         self.decisions[job.key] = replace(grant, spares=spares)
 
     def _grant(self, job: Demand, grant: Grant) -> None:
-        self._cluster.grant(_new_nodes(grant.workers), job.request.worker.resources)
+        nodes = _new_nodes(grant.workers)
+        self._cluster.grant(nodes, job.request.worker.resources)
         self.decisions[job.key] = grant
+        self._grants += bool(nodes)
         self._causes.clear()
         self._refusals.clear()
 

@@ -31,12 +31,13 @@ def read_pod(raw: Mapping[str, Any]) -> Usage | None:
 
 
 def parse_pod(raw: Mapping[str, Any]) -> Usage | None:
-    metadata, spec = raw["metadata"], raw["spec"]
-    if (raw.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
+    metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status") or {}
+    if status.get("phase") in ("Succeeded", "Failed"):
         return None
     owners = metadata.get("ownerReferences") or ()
     job = next((owner["uid"] for owner in owners if _is_job(owner)), None)
-    node = spec.get("nodeName") or (job and pinned_node(dict(raw)))
+    # A pod is nominated for the room that kube-scheduler has cleared for it by preemption.
+    node = spec.get("nodeName") or (job and pinned_node(dict(raw))) or status.get("nominatedNodeName")
     if not node:
         return None
     deleted = metadata.get("deletionTimestamp")
