@@ -25,6 +25,9 @@ def read_documents(path: str | Path) -> list[dict[str, Any]]:
         # Files that were joined with `cat` have a byte order mark at the start of each.
         text = data.decode(json.detect_encoding(data), errors="replace").replace("\n\ufeff", "\n")
         documents = [document for document in _parse(text) if document is not None]
+        if not documents:
+            # What a failed kubectl leaves. With nothing to list, it writes an empty List.
+            raise BadManifest("the file is empty")
         return [
             each for at, document in enumerate(documents, 1) for each in _objects(document, f"document {at}")
         ]

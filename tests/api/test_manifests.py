@@ -107,7 +107,7 @@ BOMB = "v0: &v0 [1, 1]\n" + "".join(f"v{n + 1}: &v{n + 1} [*v{n}, *v{n}]\n" for 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "no object of kind TrainingJob$"),
+        ("# note\n---\n", "file: the file is empty"),
         (HEAD, "no object of kind TrainingJob, only 'Thing'"),
         (f"{JOB}---\n{JOB}", "2 objects of kind TrainingJob"),
         (JOB.replace("count", "cuont"), "file: spec.workers.cuont: unknown field"),

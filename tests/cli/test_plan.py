@@ -85,12 +85,12 @@ def test_the_tree_shows_the_chosen_domains(plan):
         "job: 7 workers and 1 of 1 spare in 1 zone, 2 racks, 4 nodes; NVLink: All; GDS: All",
         "└── zone z",
         "    ├── rack a",
-        "    │   ├── a0: workers 0-1 (h100, NVLink ×8, GDS)",
-        "    │   ├── a1: workers 2-3 (h100, NVLink ×8, GDS)",
-        "    │   └── a2: workers 4-5 (h100, NVLink ×8, GDS)",
+        "    │   ├── a0: workers 0-1 (h100, NVLink x8, GDS)",
+        "    │   ├── a1: workers 2-3 (h100, NVLink x8, GDS)",
+        "    │   └── a2: workers 4-5 (h100, NVLink x8, GDS)",
         "    └── rack b",
-        "        ├── b0: worker 6 (h100, NVLink ×8, GDS)",
-        "        └── b1: 1 spare (h100, NVLink ×8, GDS)",
+        "        ├── b0: worker 6 (h100, NVLink x8, GDS)",
+        "        └── b1: 1 spare (h100, NVLink x8, GDS)",
     ]
 
 
@@ -120,6 +120,19 @@ def test_kueues_label_keeps_the_job_out(plan):
 def test_one_file_may_hold_the_nodes_pods_and_volumes(plan):
     everything = listing(*NODES, pod_on("a0"), CLAIM, VOLUME)
     assert workers(plan(with_claim(raw_job(2)), "-o", "json", nodes=everything)) == ["a1", "a2"]
+
+
+def test_a_cluster_may_have_no_pods_and_a_file_other_objects(plan):
+    others = [{"apiVersion": "v1", "kind": "Service"}, {"apiVersion": "apps/v1", "kind": "Deployment"}]
+    assert workers(plan(raw_job(2), "-o", "json", pods=listing())) == ["b0", "b1"]
+    assert workers(plan(raw_job(2), "-o", "json", pods=listing(pod_on("b0"), *others))) == ["a0", "a1"]
+
+
+def test_the_tree_is_drawn_where_output_must_be_ascii(tmp_path):
+    path = tmp_path / "everything"
+    path.write_text(json.dumps(listing(raw_job(), *NODES)))
+    result = CliRunner(charset="ascii").invoke(app, ["plan", str(path), "--nodes", str(path)])
+    assert result.exit_code == 0 and "`-- b0: worker 0 (h100, NVLink x8, GDS)" in result.stdout
 
 
 def test_a_level_can_have_other_labels(plan):
@@ -152,7 +165,9 @@ BAD = {
     "a node twice": ({"nodes": listing(*NODES, NODES[0])}, "'a0' is listed twice"),
     "pods for nodes": ({"nodes": listing(pod_on("a0"))}, "no object of kind Node"),
     "a table for nodes": ({"nodes": b"NAME STATUS\na0 Ready\n"}, "must be a mapping"),
-    "an empty file": ({"nodes": b""}, "no object of kind Node"),
+    "no nodes": ({"nodes": listing()}, "no object of kind Node"),
+    "what a failed kubectl leaves": ({"pods": b""}, "pods: the file is empty"),
+    "a misspelt kind": ({"nodes": listing(*NODES, raw_node("n") | {"kind": "node"})}, "v1 has no 'node'"),
     "a bad pod": ({"pods": pod_on("a0", "two")}, "spec.containers[0].resources.limits.nvidia.com/gpu"),
     "no cluster": ({"nodes": None}, "no kubeconfig at"),
 }

@@ -6,6 +6,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from drawbar_cli.planning.planner import Plan
+from drawbar_cli.terminal import printable
 from drawbar_operator.placement import LEVELS, Node, shares_nvlink_domain, summarize
 from drawbar_operator.placement.explain import plural
 
@@ -55,11 +56,11 @@ def _leaf(node: Node, indices: list[int], spares: int, gpus: int) -> str:
         pods.append(f"worker {indices[0]}" if len(indices) == 1 else f"workers {indices[0]}-{indices[-1]}")
     if spares:
         pods.append(plural(spares, "spare"))
-    features = [node.gpu_product, node.nvlink_size > 1 and f"NVLink ×{node.nvlink_size}", node.gds and "GDS"]
+    features = [node.gpu_product, node.nvlink_size > 1 and f"NVLink x{node.nvlink_size}", node.gds and "GDS"]
     described = ", ".join(feature for feature in features if feature) if gpus else ""
     return f"{node.name}: {', '.join(pods)}" + (f" ({described})" if described else "")
 
 
 def _plain(text: str) -> Text:
     """Names come from files, so they are neither markup nor terminal codes."""
-    return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in text))
+    return Text(printable(text))

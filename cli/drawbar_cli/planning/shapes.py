@@ -76,10 +76,15 @@ class _PodSpec(_Shape):
     overhead: _Amounts = None
 
 
+class _PodStatus(_Shape):
+    phase: str | None = None
+    nominated_node_name: str | None = None
+
+
 class _Pod(_Shape):
     metadata: _Metadata
     spec: _PodSpec
-    status: dict[str, Any] | None = None
+    status: _PodStatus | None = None
 
 
 class _Requirement(_Shape):

@@ -13,6 +13,11 @@ from drawbar_cli.planning.shapes import checked
 Json = dict[str, Any]
 
 _CLAIM, _VOLUME = "PersistentVolumeClaim", "PersistentVolume"
+_CORE_KINDS = {
+    *("ComponentStatus", "ConfigMap", "Endpoints", "Event", "LimitRange", "Namespace", "Node", "Pod"),
+    *("PodTemplate", "ReplicationController", "ResourceQuota", "Secret", "Service", "ServiceAccount"),
+    *(_CLAIM, _VOLUME),
+}
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
@@ -61,9 +66,13 @@ class Sources:
     def _from_file(self, path: str, kind: str) -> list[Json]:
         documents = self.documents[path]
         found = checked(documents, kind, path)
-        # A cluster may well have no pods, but an empty file of nodes is what a failed kubectl leaves.
+        # A cluster may well have no pods.
         if not found and (documents or kind == "Node"):
             raise BadInput(f"{path}: no object of kind {kind}")
+        for each in documents:
+            # Passing over a misspelt Node would give a wrong plan without a word.
+            if each.get("apiVersion") in ("v1", None) and each["kind"] not in _CORE_KINDS:
+                raise BadInput(f"{path}: kind: v1 has no {each['kind']!r}")
         names = Counter((each["metadata"].get("namespace"), each["metadata"]["name"]) for each in found)
         if repeated := next((name for (_, name), count in names.items() if count > 1), None):
             raise BadInput(f"{path}: metadata.name: the {kind} {repeated!r} is listed twice")
