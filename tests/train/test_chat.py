@@ -72,6 +72,10 @@ def test_long_conversations_are_cut_and_those_with_no_answer_left_are_counted(tm
         ({"messages": [{"from": "gpt", "value": "x"}]}, "messages[0] has no role"),
         ({"messages": [{"role": "assistant", "content": None}]}, "messages[0] has no content"),
         (chat("a", 4), "messages[1].content must be text"),
+        (
+            {"messages": [*TALK["messages"], {"role": "Assistant ", "content": "x"}]},
+            "messages[4].role is 'Assistant ': write 'assistant'",
+        ),
         (chat("a"), "no message has the role 'assistant'"),
     ],
 )

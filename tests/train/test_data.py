@@ -91,11 +91,15 @@ def test_a_huge_line_with_no_spaces_loses_nothing(tmp_path, tokenizer_folders):
         ("a.jsonl", '{"text": null}', "line 1: 'text' must be text, not null"),
         ("a.jsonl", '{"text": 7}', "line 1: 'text' must be text, not int"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: 'text' holds half"),
-        ("a.jsonl", "[" * 100_000, "line 1: not a JSON object"),
-        ("a.json", '[{"text": "x"}]', "line 1: each line must be one JSON object"),
+        ("a.jsonl", '{"a":' * 100_000, "line 1: not a JSON object"),
+        ("a.jsonl", '"text"', "line 1: each line must be one JSON object"),
+        ("a.json", '[{"text": "x"}]', "line 1: a JSON array"),
+        ("a.json", '[\n  {"text": "x"}\n]', "line 1: a JSON array"),
         ("a.jsonl", ROWS.encode() + b'{"text": "\xe5"}', "line 4: not UTF-8"),
         ("a.txt", b"line\r\n" * 30_000 + b"sm\xf6r\n", "line 30001: not UTF-8"),
-        ("a.txt", "wide".encode("utf-16-le"), "line 1: not UTF-8"),
+        ("a.txt", "wide".encode("utf-16-le"), "line 1: not UTF-8 text: it holds a NUL"),
+        ("a.jsonl.zst", "packed", ".zst files are not read"),
+        ("a.tar.gz", gzip.compress(b"packed"), ".tar files are not read"),
         ("a.jsonl.gz", gzip.compress(ROWS.encode())[:-9], "not a whole gzip file"),
         ("a.txt.gz", "plain", "not a whole gzip file"),
         ("a.parquet", "plain", "not a readable Parquet file"),
@@ -126,6 +130,14 @@ def test_every_pattern_must_match_a_file(tmp_path):
 
 def test_files_with_no_text_are_refused(tmp_path):
     fatal("TooLittleData", corpus_of, written(tmp_path / "a.txt", BOM + "\n\n"))
+
+
+def test_an_empty_file_among_others_is_named(tmp_path, caplog):
+    files = [
+        written(tmp_path / name, text) for name, text in [("a.jsonl", ROWS), ("b.jsonl", ""), ("c", "\n")]
+    ]
+    corpus_of(*files)
+    assert caplog.messages == [f"{path} holds no text" for path in files[1:]]
 
 
 def test_files_are_read_once_each_by_pattern_and_then_by_name(tmp_path):

@@ -1,6 +1,7 @@
 """Turns a conversation into tokens, and marks those that the assistant says."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from drawbar.train.rows import bad_data, checked_text, field_values, kind_of
 
 Messages = list[dict[str, Any]]
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
@@ -31,9 +33,18 @@ def conversations(path: Path) -> Iterator[tuple[str, Messages]]:
                 if field not in message:
                     raise bad_data(where, f"messages[{index}] has no {field}")
                 checked_text(message[field], where, f"messages[{index}].{field}")
+            _check_role(message["role"], where, index)
         if not any(message["role"] == "assistant" for message in messages):
             raise bad_data(where, "no message has the role 'assistant', so there is nothing to learn")
         yield where, messages
+
+
+def _check_role(role: str, where: str, index: int) -> None:
+    """Templates may have roles of their own. But most would render `Assistant`, and it would go unlearned."""
+    if role not in _USUAL_ROLES:
+        meant = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
+        if meant in _USUAL_ROLES:
+            raise bad_data(where, f"messages[{index}].role is {role[:40]!r}: write {meant!r}")
 
 
 def encode_conversation(

@@ -83,8 +83,12 @@ def _check(files: list[Path], data: Data) -> None:
             rows: Iterator[object] = conversations(path)
         else:
             rows = (block for document in documents(path, data.text_field) for block in document)
-        for _ in rows:
+        empty = True
+        for row in rows:
+            empty = empty and not row
             alive()
+        if empty:
+            log.warning("%s holds no text", path)
 
 
 def _write_conversations(folder: Path, files: list[Path], tokenizer: Any, length: int) -> Iterator[list[int]]:

@@ -14,7 +14,8 @@ from drawbar import FatalError
 
 _BLOCK = 1 << 16  # characters
 _ROW_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_TABLE_SUFFIXES = {".csv", ".tsv"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".arrow"}
+_ARCHIVE_SUFFIXES = {".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip", ".7z", ".tar", ".tgz"}
 # Bytes that are not UTF-8 are read as surrogates, so that their line can be named.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -42,6 +43,8 @@ def kind_of(path: Path) -> Literal["text", "jsonl", "parquet"]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _TABLE_SUFFIXES:
         raise bad_data(path, "tables are not read: save it as JSON Lines or Parquet")
+    if suffix in _ARCHIVE_SUFFIXES:
+        raise bad_data(path, f"{suffix} files are not read: unpack it, or compress the text alone with gzip")
     return "parquet" if suffix == ".parquet" else "jsonl" if suffix in _ROW_SUFFIXES else "text"
 
 
@@ -86,6 +89,10 @@ def _json_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
                 continue
             where = f"{path}, line {number}"
             _check_encoding(line, path, number)
+            if line.lstrip().startswith("["):
+                raise bad_data(
+                    where, "a JSON array, but each line must be one object: convert it with jq -c '.[]'"
+                )
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -133,7 +140,10 @@ def _open_text(path: Path) -> TextIO:
 def _check_encoding(text: str, path: Path, first_line: int) -> None:
     if match := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, match.start())
-        raise bad_data(f"{path}, line {line}", "not UTF-8 text: save the file as UTF-8")
+        advice = (
+            "it holds a NUL, as UTF-16 and binary files do" if match[0] == "\0" else "save the file as UTF-8"
+        )
+        raise bad_data(f"{path}, line {line}", f"not UTF-8 text: {advice}")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,66 @@
+"""The real hub client, against a server on loopback that refuses as the hub does."""
+
+import functools
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+
+from drawbar.train import hub
+from tests.train.support import fatal
+
+
+class Refusing(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.authorizations.add(self.headers["Authorization"])
+        status, code = self.server.answer
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        server.authorizations = set()
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        download = functools.partial(huggingface_hub.snapshot_download, endpoint=endpoint)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        monkeypatch.setenv("HF_TOKEN", "hf_test")
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ((403, "GatedRepo"), "needs HF_TOKEN"),
+        ((404, "RepoNotFound"), "org/model is neither a folder nor a model"),
+        ((404, "RevisionNotFound"), "org/model has no revision v9"),
+    ],
+)
+def test_a_model_that_the_hub_refuses_is_fatal(server, tmp_path, answer, expected):
+    server.answer = answer
+    message = fatal("ModelNotFound", hub.fetch, "org/model", "v9", hub.SETTINGS, tmp_path)
+    assert expected in message and "hf_test" not in message
+    assert server.authorizations == {"Bearer hf_test"}
+
+
+def test_a_hub_that_is_down_is_left_to_a_restart_and_nothing_is_cached(server, tmp_path):
+    server.answer = 501, ""
+    with pytest.raises(OSError, match="501"):
+        hub.fetch("org/model", None, hub.SETTINGS, tmp_path)
+    assert not [entry for entry in tmp_path.iterdir() if entry.is_dir()]
+
+
+def test_a_missing_folder_is_not_asked_of_the_hub(server, tmp_path):
+    assert "not a folder" in fatal(
+        "ModelNotFound", hub.fetch, f"{tmp_path}/absent", None, hub.SETTINGS, tmp_path
+    )
+    assert not server.authorizations
