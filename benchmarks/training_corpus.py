@@ -1,0 +1,80 @@
+"""The memory that tokenizing takes, for a corpus and for ten times as much of it, in each kind of file."""
+
+import argparse
+import gzip
+import itertools
+import json
+import multiprocessing
+import re
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pyarrow
+import pyarrow.parquet
+from rich.console import Console
+from rich.table import Table
+
+from drawbar.train.corpus import load_corpus
+from drawbar_api.train import Data
+
+FILES = {
+    "one-line.txt": "Text, all on one line",
+    "rows.jsonl.gz": "Gzipped JSON Lines",
+    "rows.parquet": "Parquet",
+}
+ROW = 1000  # characters
+# Of the corpus's growth. Holding its text or its tokens would take at least 1.
+MAX_GROWTH = 0.25
+
+
+def write_corpus(path: Path, megabytes: int) -> None:
+    text = " ".join("".join(topics.values()).split())
+    starts = itertools.islice(itertools.cycle(range(0, len(text) - ROW, ROW)), megabytes * 10**6 // ROW)
+    rows = [f"{number} {text[start : start + ROW]}" for number, start in enumerate(starts)]
+    if path.suffix == ".txt":
+        path.write_text("".join(rows), encoding="utf-8")
+    elif path.suffix == ".gz":
+        path.write_bytes(gzip.compress("".join(json.dumps({"text": row}) + "\n" for row in rows).encode(), 1))
+    else:
+        pyarrow.parquet.write_table(pyarrow.table({"text": rows}), path)  # as one row group
+
+
+def tokenize(path: Path) -> tuple[float, float]:
+    """The process's peak resident megabytes, and the seconds."""
+    began = time.perf_counter()
+    load_corpus(Data(files=[str(path)]), 64, None, path.parent)
+    peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+    return int(peak) * 1024 / 10**6, time.perf_counter() - began
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=8, help="the size of the smaller corpus")
+    small = parser.parse_args().megabytes
+    large = 10 * small
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["drawbar.train.corpus"])
+    table = Table("File", f"Peak at {small} MB", f"Peak at {large} MB", "Per MB more", "Target", "Speed")
+    met = True
+    for name, title in FILES.items():
+        results = []
+        for megabytes in (small, large):
+            with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as process:
+                write_corpus(Path(folder, name), megabytes)
+                results.append(process.submit(tokenize, Path(folder, name)).result())
+        (low, _), (high, seconds) = results
+        growth = (high - low) / (large - small)
+        met &= growth <= MAX_GROWTH
+        verdict = f"at most {MAX_GROWTH}: {'met' if growth <= MAX_GROWTH else 'MISSED'}"
+        peaks = (f"{peak:.0f} MB" for peak in (low, high))
+        table.add_row(title, *peaks, f"{growth:.2f} MB", verdict, f"{large / seconds:.1f} MB/s")
+    Console(width=110).print(table)
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
