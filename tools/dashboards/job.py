@@ -44,7 +44,7 @@ def dashboard() -> Dashboard:
             stacked(
                 counts(
                     "Restarts by reason",
-                    {"{{reason}}": one("restarts_total", "reason")},
+                    {"{{reason}}": or_else(one("restarts_total", "reason"), 0)},
                     about="Since the job was created. Preempted, Resized and Straggler are planned stops.",
                 )
             ),

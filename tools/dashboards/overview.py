@@ -34,6 +34,11 @@ def rate(metric: str, by: str = "") -> str:
     return f"sum by ({by}) (rate({metric}[$__rate_interval]))"
 
 
+def of_operators(query: str) -> str:
+    """For a metric that other programs have too."""
+    return f"{query} and on (job, instance) drawbar_operator_leader"
+
+
 def slowest(histogram: str) -> str:
     return f"histogram_quantile(0.99, {rate(f'drawbar_operator_{histogram}_duration_seconds_bucket', 'le')})"
 
@@ -90,7 +95,7 @@ def dashboard() -> Dashboard:
             counts(
                 "Preemptions and resizes",
                 {"preempted": restarts("Preempted"), "resized": restarts("Resized")},
-                about="Over the life of the jobs that exist.",
+                about="Over the life of the jobs that exist. Shrinking for another job counts as preempted.",
             ),
             counts(
                 "Elastic jobs and spares",
@@ -158,16 +163,12 @@ def dashboard() -> Dashboard:
             ).min(0),
             graph(
                 "Memory",
-                {
-                    "{{instance}}": "process_resident_memory_bytes and on (job, instance) drawbar_operator_leader"
-                },
+                {"{{instance}}": of_operators("process_resident_memory_bytes")},
                 "bytes",
             ).min(0),
             graph(
                 "Processor cores",
-                {
-                    "{{instance}}": f"{rate('process_cpu_seconds_total', 'job, instance')} and on (job, instance) drawbar_operator_leader"
-                },
+                {"{{instance}}": of_operators(rate("process_cpu_seconds_total", "job, instance"))},
             ).min(0),
         ],
     }

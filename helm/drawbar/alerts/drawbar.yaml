@@ -1,5 +1,5 @@
-# A plain Prometheus rule file. Rules about jobs drop the operator's own labels, so that a change
-# of leader does not start them afresh.
+# A plain Prometheus rule file. Rules about jobs drop the operator's own labels, so that an alert
+# is the same one whichever operator leads.
 groups:
   - name: drawbar-operator
     rules:
