@@ -1,11 +1,13 @@
 import contextlib
 import os
 import signal
+import warnings
 
 import lightning
 import pytest
 import torch
 import torch.distributed as dist
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -22,6 +24,7 @@ class Module(lightning.LightningModule):
     def __init__(self, stop):
         super().__init__()
         self.net, self.seen, self.stop = network(), [], stop
+        self.average = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
 
     def training_step(self, batch, _):
         self.seen.append((self.current_epoch, batch[1].tolist()))
@@ -29,12 +32,22 @@ class Module(lightning.LightningModule):
             os.kill(os.getpid(), signal.SIGTERM)
         return self.net(batch[0]).square().mean()
 
+    def on_train_batch_end(self, *_):
+        self.average.lerp_(self.net[-1].bias.detach(), 0.1)
+
+    def on_validation_start(self):
+        self.seen.append((self.current_epoch, []))
+
     def validation_step(self, batch, _):
         self.log("val_loss", self.net(batch[0]).square().mean())
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        schedulers = [{"scheduler": lr_scheduler.ExponentialLR(optimizer, 0.5)}]
+        if self.trainer.enable_validation:
+            plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.99)
+            schedulers.append({"scheduler": plateau, "monitor": "val_loss"})
+        return [optimizer], schedulers
 
 
 def fit(root, stop, loader=DataLoader, validate=False, **options):
@@ -50,6 +63,7 @@ def fit(root, stop, loader=DataLoader, validate=False, **options):
         enable_progress_bar=False,
         enable_model_summary=False,
         accumulate_grad_batches=2,
+        num_sanity_val_steps=0,
         callbacks=[DrawbarCallback()],
         **options,
     )
@@ -79,16 +93,30 @@ def test_two_ranks_stopped_after_every_step_repeat_none_and_skip_no_data(tmp_pat
     assert results[0][0][0] != results[1][0][0]
 
 
-@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}])
-@pytest.mark.parametrize("validate", [False, True])
-def test_so_does_one_process_whose_shuffle_comes_from_the_generators(tmp_path, limit, validate):
-    plain, disturbed = stopped_at_every_step(tmp_path, 9, limit | {"validate": validate})
+def warnings_of_a_fit(root):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(root, False, max_steps=1)
+    return sum("will not resume bit for bit" in str(each.message) for each in caught)
+
+
+def test_plain_ddp_on_three_ranks_gets_one_warning(tmp_path):
+    assert run_ranks(3, warnings_of_a_fit, tmp_path) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_epochs": 3, "validate": True},
+        {"max_steps": 9, "validate": True, "val_check_interval": 2},
+        {"max_epochs": 3, "loader": StatefulDataLoader},
+        {"max_steps": 9, "loader": StatefulDataLoader},
+    ],
+    ids=["by epochs", "validating within epochs", "stateful by epochs", "stateful by steps"],
+)
+def test_so_does_one_process_whose_shuffle_comes_from_the_generators(tmp_path, options):
+    plain, disturbed = stopped_at_every_step(tmp_path, 9, options)
     assert disturbed[0] == plain[0]
     assert disturbed[1] == plain[1]
-
-
-@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}])
-def test_a_stateful_loader_gives_each_epoch_all_its_data_once(tmp_path, limit):
-    _, (seen, _) = stopped_at_every_step(tmp_path, 9, limit | {"loader": StatefulDataLoader})
     for epoch in range(3):
-        assert sorted(row for at, rows in seen if at == epoch for row in rows) == list(range(12))
+        assert sorted(row for at, rows in plain[0] if at == epoch for row in rows) == list(range(12))

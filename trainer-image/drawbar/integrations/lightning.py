@@ -55,19 +55,7 @@ class DrawbarCallback(Callback):
         self._restored = Generators().state_dict() if found else None
         if found:
             self._resume_from(trainer, found[-1])
-        loop = trainer.fit_loop.epoch_loop
-        start_epoch, end_epoch = loop.on_run_start, trainer.fit_loop.on_advance_end
-
-        def on_run_start(fetcher: Any) -> None:
-            self._position_data(trainer, fetcher)
-            start_epoch(fetcher)
-
-        def on_advance_end() -> None:
-            end_epoch()
-            self._end_step(trainer)
-
-        self._replace(loop, "on_run_start", on_run_start)
-        self._replace(trainer.fit_loop, "on_advance_end", on_advance_end)
+        self._wrap_loops(trainer)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._take_back_sigterm()
@@ -78,7 +66,7 @@ class DrawbarCallback(Callback):
         self._total = int(total) if math.isfinite(total) and total > 0 else None
         self._global_step = trainer.global_step
         if self._restored and not trainer.fit_loop.restarted_mid_epoch:
-            trainer.fit_loop.restarting = False  # or, under max_steps, it would count an empty epoch
+            _go_on_as_if_never_stopped(trainer)
         if self._run is not None:
             self._run._watch(trainer.model or pl_module)
 
@@ -91,9 +79,6 @@ class DrawbarCallback(Callback):
         # With a gradient scaler, a loss that is not finite only skips a step.
         if loss is not None and getattr(trainer.precision_plugin, "scaler", None) is None:
             self._run.report(loss=loss.mean() * trainer.accumulate_grad_batches)
-        # Resumed from an epoch's last batch, Lightning skips the validation and miscounts from then on.
-        if not trainer.is_last_batch:
-            self._end_step(trainer)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         alive()
@@ -110,6 +95,33 @@ class DrawbarCallback(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._leave(exception)
+
+    def _wrap_loops(self, trainer: Trainer) -> None:
+        """No event comes after all of a step: the other callbacks, the validation and the schedulers."""
+        epochs, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        start_epoch, end_batch, end_epoch = (
+            batches.on_run_start,
+            batches.on_advance_end,
+            epochs.on_advance_end,
+        )
+
+        def on_epoch_start(fetcher: Any) -> None:
+            self._position_data(trainer, fetcher)
+            start_epoch(fetcher)
+            _go_on_as_if_never_stopped(trainer)
+
+        def on_batch_end(fetcher: Any) -> None:
+            end_batch(fetcher)
+            if not trainer.is_last_batch:  # resumed from there, Lightning would skip the epoch's end
+                self._end_step(trainer)
+
+        def on_epoch_end() -> None:
+            end_epoch()
+            self._end_step(trainer)
+
+        self._replace(batches, "on_run_start", on_epoch_start)
+        self._replace(batches, "on_advance_end", on_batch_end)
+        self._replace(epochs, "on_advance_end", on_epoch_end)
 
     def _end_step(self, trainer: Trainer) -> None:
         if self._run is not None and trainer.global_step != self._global_step:
@@ -158,5 +170,17 @@ class DrawbarCallback(Callback):
         if not done:
             self._epoch_start.generators = Generators().state_dict()
             # Lightning made its first iterator earlier, from generators that nobody kept.
-            if first and (restored or not stateful):
+            if first and not restored and not stateful:
                 iter(fetcher)
+
+
+def _go_on_as_if_never_stopped(trainer: Trainer) -> None:
+    """Loops that know of a restart skip validations and schedulers, and may count an empty epoch."""
+    epochs = trainer.fit_loop
+    if states := epochs._combined_loader_states_to_load:  # which Lightning leaves unread between epochs
+        assert epochs._combined_loader is not None and epochs._data_fetcher is not None
+        epochs._combined_loader._load_state_dicts(states)
+        iter(epochs._data_fetcher)
+        states.clear()
+    for loop in (epochs, epochs.epoch_loop, epochs.epoch_loop.val_loop):
+        loop.on_iteration_done()

@@ -157,6 +157,8 @@ class Run:
         self._state.watched["model"] = model
         if self._peers.size > 1:
             self._clock.watch(model)
+        if self._boundary.saver and self._peers.rank == 0:
+            self._state.warn_of_inexact_resume()
         self._begin_step()
 
     def _attach(self) -> None:

@@ -96,7 +96,7 @@ class State:
         return next((name for name, pair in pairs if not all(map(math.isfinite, pair))), None)
 
     def warn_of_inexact_resume(self) -> None:
-        for name, module in self.modules.items():
+        for name, module in (self.modules | self.watched).items():
             ddp = getattr(module, "_orig_mod", module)
             if (
                 isinstance(ddp, DistributedDataParallel)
