@@ -93,7 +93,8 @@ def test_workers_get_gpus_of_their_own_and_linked_ones_first():
     assert share(pairs, {"nvlink": "Ignored"}) == ([(0, 1), (2, 3)], "None")
     assert share(pairs, visible="4, 3,2,1") == ([(3, 1), (4, 2)], "Some")
     assert share({"gpusPerWorker": 1}, visible="GPU-8932f937") == ([("GPU-8932f937",)], "None")
-    assert share({"gpusPerWorker": 1}, {"gpuProducts": ["RTX-3060"]}) == ([(4,)], "None")
+    for product in ("RTX-3060", "RTX 3060"):
+        assert share({"gpusPerWorker": 1}, {"gpuProducts": [product]}) == ([(4,)], "None")
 
 
 def test_an_elastic_job_takes_the_largest_size_that_fits():

@@ -1,6 +1,7 @@
 import os
 import pty
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -99,6 +100,23 @@ def test_a_command_that_cannot_be_run_fails_without_retries(start, launch):
     status = start(manifest(launch=launch, command=["no-such-program"])).status(1)
     assert status["message"].endswith("cannot run no-such-program: No such file or directory")
     assert status["attempt"] <= 1
+
+
+def test_a_failed_save_is_a_warning_and_training_goes_on(start, tmp_path):
+    code = """
+attach(); me.step(3); me.update(save_error="step 3 was not saved: No space left on device")
+until(lambda: os.path.exists("seen"))
+"""
+    run = start(script(RUN + code, checkpoint=CLAIM))
+    wait_for(lambda: "No space left" in run.err, lambda: run.err)
+    (tmp_path / "seen").touch()
+    assert run.status(0)["attempt"] == 1
+
+
+def test_it_needs_neither_torch_nor_the_operators_extra():
+    code = "import sys, drawbar_cli.local.session; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "kopf", "prometheus_client", "cryptography"} & set(loaded)
 
 
 def test_a_terminal_gets_a_progress_bar(start):

@@ -88,8 +88,9 @@ def _suits(device: Device, machine: Machine, placement: Placement) -> bool:
     if isinstance(device, str):
         return not placement.gpu_products and placement.min_gpu_memory is None
     gpu = machine.gpus[device]
-    product = labels(Machine({device: gpu}), None)[names.GPU_PRODUCT_LABEL]
-    allowed = not placement.gpu_products or product in placement.gpu_products
+    product = labels(Machine({device: gpu}), None)[f"{names.GROUP}/gpu-product"]
+    wanted = [name.replace(" ", "-") for name in placement.gpu_products]
+    allowed = not wanted or product in wanted
     return allowed and gpu.memory >= parse_quantity(placement.min_gpu_memory or 0)
 
 

@@ -105,5 +105,7 @@ def _last_words(job: TrainingJob, status: JobStatus) -> Iterator[str]:
     elif status.checkpoint:
         lost = f", and {last.lost_steps} later step(s) are lost" if last and last.lost_steps else ""
         yield f"Stopped. Step {status.checkpoint.step} is saved{lost}; the same command resumes from it"
+    elif job.spec.launch == "PerPod":
+        yield "Stopped. With launch: PerPod, only the workers' own output tells what they saved"
     else:
         yield "Stopped, with no new checkpoint"
