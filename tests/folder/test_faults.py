@@ -24,7 +24,7 @@ from tests.run.support import Agent, checkpointing, until
 
 class Count:
     def __init__(self):
-        self.value = torch.zeros(4096)
+        self.value = torch.zeros(32768)  # more than a folder keeps in reserve
 
     def state_dict(self):
         return {"value": self.value}
@@ -159,11 +159,11 @@ def growth_over_many_saves(root):
     with drawbar.Run(count=Count(), directory=root, every_steps=1) as run:
         list(run.steps(10))
         before = held()
-        list(run.steps(110))
+        list(run.steps(50))
         return [after - earlier for earlier, after in zip(before, held(), strict=True)]
 
 
 def test_background_saves_leave_no_objects_threads_or_files_behind(tmp_path):
     for objects, threads, files in run_ranks(2, growth_over_many_saves, tmp_path):
-        assert objects < 100
+        assert objects < 40  # less than one a save
         assert max(threads, files) < 5

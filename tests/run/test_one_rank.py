@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from torch.optim import lr_scheduler, swa_utils
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -73,6 +74,37 @@ def test_a_stateful_loader_resumes_at_any_step_also_through_an_iterator_made_ear
         return seen
 
     assert [batch for steps in range(1, 8) for batch in batches(steps, tmp_path)] == batches(7, None)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9),
+        lambda optimizer: lr_scheduler.SequentialLR(
+            optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [2])], [4]
+        ),
+    ],
+    ids=["lambda", "one cycle", "sequential"],
+)
+def test_schedulers_scalers_and_averaged_models_resume_exactly(tmp_path, schedule):
+    def average_after(steps, directory):
+        training = Training()
+        scheduler, scaler = schedule(training.optimizer), torch.GradScaler("cpu", growth_interval=2)
+        average = swa_utils.AveragedModel(training.model)
+        more = {"scheduler": scheduler, "scaler": scaler, "average": average}
+        with drawbar.Run(**training.state, **more, directory=directory) as run:
+            for _ in run.steps(steps):
+                scaler.scale(training.model(torch.randn(4, 7)).square().mean()).backward()
+                scaler.step(training.optimizer)
+                scaler.update()
+                training.optimizer.zero_grad()
+                scheduler.step()
+                average.update_parameters(training.model)
+        return [each.tolist() for each in average.parameters()], scaler.get_scale()
+
+    average_after(3, tmp_path)
+    assert average_after(8, tmp_path) == average_after(8, None)
 
 
 def test_break_counts_the_step_and_saves_it(tmp_path):

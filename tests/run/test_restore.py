@@ -130,5 +130,5 @@ def test_a_bad_init_from_is_fatal_and_changes_nothing(tmp_path, folder, path, co
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_required_gds_that_is_not_proven_fails_before_the_first_step(tmp_path):
-    with pytest.raises(drawbar.FatalError, match=r"GdsUnproven: placement\.gds is Required: .+"):
+    with pytest.raises(drawbar.FatalError, match=r"GdsUnproven: placement\.gds is Required: .*(GPU|CUDA)"):
         attempt(tmp_path, 0, gds="Required")
