@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -180,7 +181,7 @@ def test_a_request_that_dies_with_the_warm_process_is_made_again(worker):
     worker.printed("ran$", 2)
 
 
-@pytest.mark.skipif(os.access("/dev/nvidiactl", os.F_OK), reason="this machine has a GPU")
+@pytest.mark.skipif(any(Path("/dev").glob("nvidia[0-9]*")), reason="this machine has a GPU")
 @pytest.mark.parametrize(("simulated", "state"), [("", "Failed"), ("1", "Succeeded")])
 def test_a_rank_that_asked_for_a_gpu_never_falls_back_quietly(new_worker, simulated, state):
     report = new_worker(env={names.GPUS_ENV: "2", names.SIMULATED_GPUS_ENV: simulated}).run(python("pass"))

@@ -153,7 +153,9 @@ def _missing_gpu() -> wire.Failure | None:
     torch = sys.modules.get("torch")
     if torch and not torch.backends.cuda.is_built():
         return wire.Failure("NoGpu", message + "this torch was built without CUDA", time.time(), fatal=True)
-    if torch.cuda.device_count() if torch else any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
+    # Not /dev/nvidiactl, which NVIDIA's libraries create even where there is no GPU.
+    devices = [*Path("/dev").glob("nvidia[0-9]*"), *Path("/dev").glob("dxg")]
+    if torch.cuda.device_count() if torch else devices:
         return None
     # Not fatal: another node may do.
     return wire.Failure("NoGpu", message + "this worker finds none", time.time())
