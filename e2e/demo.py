@@ -42,7 +42,7 @@ def main() -> int:
 
 def train_locally() -> int:
     with tempfile.TemporaryDirectory(prefix="drawbar-demo-") as folder:
-        arguments = ["run", str(MANIFEST.relative_to(CHECKOUT)), "--dir", folder]
+        arguments = ["run", str(MANIFEST.relative_to(CHECKOUT)), "--dir", folder, "--simulate-gpus"]
         print(f"\n$ drawbar {' '.join(arguments)}", flush=True)
         return subprocess.run([sys.executable, "-m", "drawbar_cli", *arguments], cwd=CHECKOUT).returncode
 

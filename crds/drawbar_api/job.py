@@ -1,6 +1,6 @@
 """The TrainingJob resource as a whole, and how it is read from JSON."""
 
-from pathlib import PurePosixPath
+import posixpath
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
@@ -58,7 +58,7 @@ class TrainingJob(Model):
     def folder(self) -> str | None:
         """The job's checkpoint folder, from the volume's root."""
         checkpoint = self.spec.checkpoint
-        return None if checkpoint is None else str(PurePosixPath(checkpoint.sub_path or self.full_name))
+        return None if checkpoint is None else posixpath.normpath(checkpoint.sub_path or self.full_name)
 
 
 def parse_job(raw: Any) -> TrainingJob:

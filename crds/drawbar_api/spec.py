@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from drawbar_api.base import Count, Duration, Model, ObjectName, Positive, Quantity, Rule, Text, stays_inside
 from drawbar_api.names import GPU_RESOURCE
@@ -16,7 +16,20 @@ Level = Literal["zone", "block", "rack", "nvlinkDomain", "node"]
 Need = Literal["Required", "Preferred", "Ignored"]
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Argument = Annotated[str, Field(max_length=131072)]  # Linux takes no longer one
-Amounts = Annotated[dict[str, Quantity], Field(max_length=64)]
+
+
+def _without_gpus(amounts: dict[str, Any]) -> dict[str, Any]:
+    if GPU_RESOURCE in amounts:
+        raise ValueError(f"ask for GPUs with gpusPerWorker, not with {GPU_RESOURCE} in resources")
+    return amounts
+
+
+# No Rule, since CEL cannot see into a map of untyped values.
+Amounts = Annotated[
+    dict[str, Quantity],
+    Field(max_length=64, json_schema_extra={"not": {"required": [GPU_RESOURCE]}}),
+    AfterValidator(_without_gpus),
+]
 
 _LAUNCHER = "(^|/)(torchrun|deepspeed|accelerate|mpirun)$"
 _LAUNCHER_MODULES = ["torch.distributed.run", "torch.distributed.launch"]
@@ -43,7 +56,7 @@ class Resources(Model):
     requests: Amounts | None = None
     """As in a container."""
     limits: Amounts | None = None
-    """As in a container."""
+    """As in a container, but ask for GPUs with `gpusPerWorker`."""
     claims: Annotated[list[dict[str, Any]], Field(max_length=64)] | None = None
     """Names from the pod template's `resourceClaims`, as in a container."""
 
@@ -72,14 +85,9 @@ class Workers(Model):
         ),
         Rule(
             "count must be a multiple of multipleOf",
-            "self.multipleOf < 1 || self.count % self.multipleOf == 0",
+            # The API server also judges the default `{}`, before it fills in the fields.
+            "!has(self.multipleOf) || self.multipleOf < 1 || self.count % self.multipleOf == 0",
             lambda w: w.count % w.multiple_of == 0,
-        ),
-        Rule(
-            f"ask for GPUs with gpusPerWorker, not with {GPU_RESOURCE} in resources",
-            f"!(has(self.resources.limits) && '{GPU_RESOURCE}' in self.resources.limits)"
-            f" && !(has(self.resources.requests) && '{GPU_RESOURCE}' in self.resources.requests)",
-            lambda w: GPU_RESOURCE not in (w.resources.limits or {}) | (w.resources.requests or {}),
         ),
     )
 
@@ -235,7 +243,8 @@ class JobSpec(Model):
             "checkpoint.claimName and checkpoint.subPath cannot change",
             "!has(oldSelf.checkpoint) || has(self.checkpoint)"
             " && self.checkpoint.claimName == oldSelf.checkpoint.claimName"
-            " && self.checkpoint.?subPath == oldSelf.checkpoint.?subPath",
+            " && has(self.checkpoint.subPath) == has(oldSelf.checkpoint.subPath)"
+            " && (!has(self.checkpoint.subPath) || self.checkpoint.subPath == oldSelf.checkpoint.subPath)",
         ),
         Rule(
             "train.model cannot change",

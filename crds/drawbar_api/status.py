@@ -169,6 +169,7 @@ class Control(StatusModel):
     consecutive_failures: int = 0
     failed_on: list[str] = Field(default=[])  # the nodes where the latest of those failures began
     suspect: str | None = None  # a node to leave if there is room elsewhere
+    edited_at: float = 0
     moved_at: float = 0  # when a straggler was last moved
     not_before: float = 0
     interrupted_at: float | None = None
@@ -218,7 +219,10 @@ class JobStatus(StatusModel):
     """The operator's own memory of the job. Not part of the API."""
 
     def condition(self, kind: str) -> Condition | None:
-        return next((condition for condition in self.conditions if condition.type == kind), None)
+        for condition in self.conditions:
+            if condition.type == kind:
+                return condition
+        return None
 
     @property
     def finished(self) -> bool:

@@ -3,6 +3,7 @@
 The kubernetes package has parsers too, but trainer images do not hold it.
 """
 
+import functools
 import re
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -16,6 +17,7 @@ _FACTORS = {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate(
 }
 
 
+@functools.lru_cache(maxsize=256)
 def parse_duration(text: str) -> float:
     """Seconds in a duration such as `1h30m`."""
     if not re.fullmatch(DURATION_PATTERN, text):

@@ -9,7 +9,6 @@ later needs a default: that is how running jobs outlive an upgrade of the operat
 import dataclasses
 import functools
 import json
-import math
 import types
 import typing
 from dataclasses import dataclass
@@ -191,8 +190,8 @@ _field_types = functools.cache(typing.get_type_hints)
 
 def _convert(kind: Any, value: Any, name: str) -> Any:
     if kind is float and type(value) in (int, float):
-        # Only a loss may be NaN. Elsewhere it would spoil sums, and the API server refuses it.
-        return float(value) if math.isfinite(value) or name.endswith("loss") else 0.0
+        # Only a loss may be NaN or huge. Elsewhere it would spoil sums, and the API server refuses those.
+        return float(value) if abs(value) < 2**53 or name.endswith("loss") else 0.0
     if type(value) is kind and (kind is not int or abs(value) < 2**53):
         # A lone surrogate is legal in JSON, but cannot be logged or stored.
         return value.encode(errors="replace").decode() if kind is str else value

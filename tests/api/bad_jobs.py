@@ -44,7 +44,7 @@ BAD_JOBS = {
     "a count off its multiple": (manifest(workers={"count": 6, "multipleOf": 4}), "multipleOf"),
     "GPUs among the resources": (
         manifest(workers={"resources": {"limits": {"nvidia.com/gpu": 1}}}),
-        "gpusPerWorker",
+        "resources.limits",
     ),
     "memory in GB": (manifest(workers={"resources": {"limits": {"memory": "8GB"}}}), "memory"),
     "a number as a variable's value": (manifest(env=[{"name": "SEED", "value": 1}]), "env[0].value"),

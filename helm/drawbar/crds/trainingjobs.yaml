@@ -566,8 +566,11 @@ spec:
                         additionalProperties:
                           pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-preserve-unknown-fields: true
-                        description: As in a container.
+                        description: As in a container, but ask for GPUs with `gpusPerWorker`.
                         maxProperties: 64
+                        not:
+                          required:
+                          - nvidia.com/gpu
                         type: object
                       requests:
                         additionalProperties:
@@ -575,6 +578,9 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: As in a container.
                         maxProperties: 64
+                        not:
+                          required:
+                          - nvidia.com/gpu
                         type: object
                     type: object
                   spares:
@@ -588,9 +594,7 @@ spec:
                 - message: min cannot exceed count
                   rule: '!has(self.min) || self.min <= self.count'
                 - message: count must be a multiple of multipleOf
-                  rule: self.multipleOf < 1 || self.count % self.multipleOf == 0
-                - message: ask for GPUs with gpusPerWorker, not with nvidia.com/gpu in resources
-                  rule: '!(has(self.resources.limits) && ''nvidia.com/gpu'' in self.resources.limits) && !(has(self.resources.requests) && ''nvidia.com/gpu'' in self.resources.requests)'
+                  rule: '!has(self.multipleOf) || self.multipleOf < 1 || self.count % self.multipleOf == 0'
             type: object
             x-kubernetes-validations:
             - message: set exactly one of command and train
@@ -604,7 +608,7 @@ spec:
             - message: workers.count must be a multiple of placement.groups.size
               rule: '!has(self.placement.groups) || self.placement.groups.size < 1 || self.workers.count % self.placement.groups.size == 0'
             - message: checkpoint.claimName and checkpoint.subPath cannot change
-              rule: '!has(oldSelf.checkpoint) || has(self.checkpoint) && self.checkpoint.claimName == oldSelf.checkpoint.claimName && self.checkpoint.?subPath == oldSelf.checkpoint.?subPath'
+              rule: '!has(oldSelf.checkpoint) || has(self.checkpoint) && self.checkpoint.claimName == oldSelf.checkpoint.claimName && has(self.checkpoint.subPath) == has(oldSelf.checkpoint.subPath) && (!has(self.checkpoint.subPath) || self.checkpoint.subPath == oldSelf.checkpoint.subPath)'
             - message: train.model cannot change
               rule: '!has(oldSelf.train) || has(self.train) && self.train.model == oldSelf.train.model'
           status:
