@@ -96,7 +96,7 @@ def report(measured: Mapping[str, float], scenarios: Sequence[Assumed]) -> None:
     Console(width=130, highlight=False).print(
         f"Simulated goodput at each way's best checkpoint interval, mean of {SEEDS} runs of 54 days",
         table,
-        f"First row, Drawbar at its default interval of {format_duration(DEFAULT_INTERVAL)}: {at_default:.1%}",
+        f"Drawbar in the first row, at its default of {format_duration(DEFAULT_INTERVAL)}: {at_default:.1%}",
         sep="\n",
     )
 

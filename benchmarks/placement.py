@@ -58,6 +58,8 @@ def place(cluster: Cluster, request: Request) -> tuple[float, list[str]]:
 
 async def create_pods(server: BareApiServer, prefix: str, nodes: list[str]) -> float:
     template = worker_template(job_of(8), PodSettings(operator_address="drawbar:8443"))
+    # The admission plugin that would fill this in is off.
+    template["spec"]["serviceAccountName"] = "default"
     pods = (
         template
         | {
