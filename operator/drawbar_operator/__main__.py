@@ -9,6 +9,8 @@ from drawbar_operator.settings import Settings
 settings = Settings.from_environment()
 logging.basicConfig(level=settings.log_level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 logging.getLogger("kopf").setLevel(logging.WARNING)
+# It warns that signals are not its own, which is intended.
+logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)
 # Every agent holds a connection.
 _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

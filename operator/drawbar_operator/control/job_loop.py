@@ -6,6 +6,7 @@ Each job has its own, so that a slow or broken job holds up no other.
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 1
 _RESTING_TICK_SECONDS = 2.5
 _LONGEST_PAUSE = 10
+# Between two writes of status, while someone is likely to be watching its message.
+_STARTING_SECONDS = 2
 
 
 class JobLoop:
@@ -125,7 +128,10 @@ class JobLoop:
 
     async def _store(self, job: TrainingJob, decision: lifecycle.Decision, now: float) -> bool:
         status = decision.status
-        due = now - self._stored_at >= self._progress_seconds
+        starting = status.phase in ("Starting", "Recovering")
+        due = now - self._stored_at >= min(
+            self._progress_seconds, _STARTING_SECONDS if starting else math.inf
+        )
         if status != self._stored_status and (due or lifecycle.is_urgent(self._stored_status, status)):
             if not await self._context.effects.store_status(job, status):
                 return False

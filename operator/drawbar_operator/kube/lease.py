@@ -49,7 +49,10 @@ class Lease:
         if self.is_held():
             self._held_until = 0
             try:
-                await self._write(None)
+                # A renewal that was cancelled on its way may have changed the version.
+                self._lease = await self._api.find(LEASES, self._namespace, self._name) or {}
+                if self._lease.get("spec", {}).get("holderIdentity") == self._identity:
+                    await self._write(None)
             except ApiError as error:
                 log.warning("Cannot release the Lease: %s", error)
 

@@ -22,7 +22,9 @@ def unready(draft: Draft, pods: list[Pod]) -> list[Pod]:
 
 def clear_away(draft: Draft, pods: list[Pod]) -> Cause | None:
     """Returns a failure of the job's own, if that is what became of one of its workers."""
-    draft.retire(*(pod for pod in pods if pod.node_fault or pod.revision != draft.pod_revision))
+    if not pods:
+        return None
+    draft.retire(*(pod for pod in pods if draft.fault_of(pod) or pod.revision != draft.pod_revision))
     for pod in dead_idlers(draft, pods):
         draft.retire(pod)
         nodes.avoid_lost(draft, pod.node)
@@ -71,7 +73,7 @@ def _crash(draft: Draft, crashed: list[Pod]) -> Cause | None:
         # A worker that died with the last attempt has been counted with it.
         elif pod.exit and draft.report_of(pod) is None:
             # Peers with the same fault are about to crash too, and must not be counted one by one.
-            draft.retire(*(peer for peer in draft.held() if peer.report is None))
+            draft.retire(*(peer for peer in draft.held() if not (peer.report and peer.report.prepared)))
             return failure_cause(pod.index, pod, failure_of(pod.exit))
     return None
 
@@ -79,10 +81,12 @@ def _crash(draft: Draft, crashed: list[Pod]) -> Cause | None:
 def _time_out(draft: Draft, pods: list[Pod]) -> Cause | None:
     limit = parse_duration(draft.spec.recovery.start_timeout)
     # An agent that was ready before gets the time afresh, to reconnect or to import a new program.
-    restarted = max(draft.world.listening_since, draft.control.phase_since)
+    restarted = max(draft.control.phase_since, draft.control.edited_at)
 
     def since(pod: Pod) -> float:
-        return max(pod.created, restarted) if pod.started else pod.created
+        afresh = max(restarted, 0 if pod.connected else pod.heard_at) if pod.started else 0
+        # With no operator, no gate is lifted.
+        return max(pod.created, afresh, draft.world.listening_since)
 
     late = [pod for pod in unready(draft, pods) if draft.now - since(pod) > limit]
     needed = [pod for pod in pods if not _is_extra(draft, pod)]

@@ -47,8 +47,8 @@ def worker_template(job: TrainingJob, settings: PodSettings) -> Json:
     pod: Json = merge(_base_pod(job, settings), template)
     spec, container = pod["spec"], pod["spec"]["containers"][0]
     _refuse_reserved(job, pod)
-    if _uses_default_image(job, container, settings):
-        _restrict(spec, container)
+    if "image" not in container:
+        _use_default_image(spec, container, settings)
     if job.spec.launch == "PerRank":
         container["command"] = ["python", "-P", "-m", "drawbar.agent"]
     else:
@@ -90,15 +90,13 @@ def _base_pod(job: TrainingJob, settings: PodSettings) -> Json:
         resources["limits"] |= {names.GPU_RESOURCE: workers.gpus_per_worker}
     container = {
         "name": names.CONTAINER,
-        "image": job.spec.image or settings.trainer_image,
         "env": merge(literal_env(_environment(job, settings)), [v.to_json() for v in job.spec.env], "env"),
         "resources": resources,
         "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    own_image = job.spec.image is None
-    if own_image and settings.image_pull_policy:
-        container["imagePullPolicy"] = settings.image_pull_policy
+    if job.spec.image:
+        container["image"] = job.spec.image
     gpu_taint = {"key": names.GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
     spec = {
         "containers": [container],
@@ -109,7 +107,7 @@ def _base_pod(job: TrainingJob, settings: PodSettings) -> Json:
         "terminationGracePeriodSeconds": math.ceil(parse_duration(job.spec.recovery.grace_period))
         + _EXIT_SECONDS,
         "tolerations": [gpu_taint] if workers.gpus_per_worker else [],
-        "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets if own_image],
+        "imagePullSecrets": [],
         "affinity": {},
         "schedulingGates": [],
     }
@@ -123,7 +121,8 @@ def _environment(job: TrainingJob, settings: PodSettings) -> dict[str, str]:
         # CUDA images ask for every GPU of the node unless told otherwise.
         values["NVIDIA_VISIBLE_DEVICES"] = "void"
     if settings.simulated_gpus:
-        values[names.SIMULATED_GPUS_ENV] = "1"
+        # A test cluster's nodes share a few cores, where threads that spin for each other crawl.
+        values |= {names.SIMULATED_GPUS_ENV: "1", "OMP_NUM_THREADS": "1"}
     if job.folder:
         values[names.CHECKPOINT_DIR_ENV] = f"{names.VOLUME_ROOT}/{job.folder}"
     if job.spec.launch == "PerRank":
@@ -145,12 +144,20 @@ def _refuse_reserved(job: TrainingJob, pod: Json) -> None:
     gpus = container["resources"]["limits"].get(names.GPU_RESOURCE, 0)
     if str(gpus) != str(job.spec.workers.gpus_per_worker):
         problems.append(f"{trainer}.resources: ask for GPUs with spec.workers.gpusPerWorker")
+    # The metadata is rebuilt, so no dry run would find these.
+    if unknown := pod["metadata"].keys() - {"labels", "annotations", "name", "namespace"}:
+        raise BadTemplate(f"podTemplate.metadata.{min(unknown)} is not taken: set labels or annotations")
     if problems:
         raise BadTemplate("; ".join(f"podTemplate.spec.{problem}" for problem in problems))
 
 
-def _uses_default_image(job: TrainingJob, container: Json, settings: PodSettings) -> bool:
-    return job.spec.image is None and container["image"] == settings.trainer_image
+def _use_default_image(spec: Json, container: Json, settings: PodSettings) -> None:
+    container["image"] = settings.trainer_image
+    if settings.image_pull_policy:
+        container.setdefault("imagePullPolicy", settings.image_pull_policy)
+    secrets = [{"name": name} for name in settings.image_pull_secrets]
+    spec["imagePullSecrets"] = merge(secrets, spec["imagePullSecrets"])
+    _restrict(spec, container)
 
 
 def _restrict(spec: Json, container: Json) -> None:

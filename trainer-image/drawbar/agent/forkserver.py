@@ -36,6 +36,7 @@ class Notice:
 
 
 def main(agent: int) -> NoReturn:
+    os.setsid()  # conda's Python cannot ask posix_spawn for this
     processes.die_with(agent)
     processes.set_name("drawbar-warm")
     with os.fdopen(PROGRAM_FD, "rb") as file:

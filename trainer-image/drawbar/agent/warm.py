@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Callable
 
 from drawbar.agent import output, processes
@@ -70,7 +71,8 @@ class WarmProcess:
         self._control.setblocking(False)
         lines, log = os.pipe()
         output.Relay(lines, "")
-        with theirs, os.fdopen(os.memfd_create("program"), "w+b") as file, os.fdopen(log, "wb"):
+        # Conda's Python has no memfd_create, and an image may have no /tmp that can be written.
+        with theirs, tempfile.TemporaryFile(dir="/dev/shm") as file, os.fdopen(log, "wb"):
             file.write(wire.encode(program))
             file.seek(0)
             self.pid = _spawn(
@@ -102,7 +104,6 @@ def _spawn(program: wire.Program, descriptors: dict[int, int]) -> int:
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 *((os.POSIX_SPAWN_DUP2, copy, number) for number, copy in copies.items()),
             ],
-            setsid=True,
         )
     finally:
         for copy in copies.values():
