@@ -22,8 +22,7 @@ class HostBuffer:
 
     def pin_for(self, gpu: torch.device | None) -> None:
         if gpu is not None and not self._pinned:
-            with torch.cuda.device(gpu):
-                cuda.pin(self.tensor, self._memory)
+            cuda.pin(self.tensor, self._memory, gpu)
             self._pinned = True
 
     def memory(self, start: int, size: int) -> Any:
@@ -37,7 +36,7 @@ class DeviceBuffer:
     """For kvikio. It lies on the tensors' own device, which also computes the checksums: always dot64."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        # cuFile needs an aligned address to skip its own buffers.
+        # cuFile is slower at an address that is not aligned.
         room = torch.empty(disk.aligned(size) + disk.ALIGNMENT, dtype=torch.uint8, device=device)
         skip = -room.data_ptr() % disk.ALIGNMENT
         self.tensor = room[skip : skip + disk.aligned(size)]

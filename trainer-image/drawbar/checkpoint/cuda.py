@@ -1,5 +1,6 @@
 """All that only a GPU can run: streams, pinned memory and the trial of GDS in this process."""
 
+import logging
 import os
 import weakref
 from collections import Counter
@@ -9,6 +10,9 @@ from pathlib import Path
 import torch
 
 from drawbar.checkpoint import gds
+from drawbar.checkpoint.lanes import in_lanes
+
+logger = logging.getLogger(__name__)
 
 # cudaHostRegisterPortable: pinned for every device of the process.
 _PORTABLE = 1
@@ -38,17 +42,25 @@ def spare_memory(gpu: torch.device) -> int:
     return torch.cuda.mem_get_info(gpu)[0]
 
 
-def pin(buffer: torch.Tensor, memory: memoryview) -> None:
+def pin(buffer: torch.Tensor, memory: memoryview, gpu: torch.device) -> None:
     """Pins in place, for as long as `buffer` lives. torch's allocator would round up to a power of two."""
-    runtime = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE))
-    weakref.finalize(buffer, _unpin, buffer.data_ptr(), memory, os.getpid()).atexit = False
+
+    def register(*_: object) -> None:
+        torch.cuda.set_device(gpu)
+        if status := int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE)):
+            logger.warning("CUDA error %d in pinning %d bytes: copies will be slower", status, buffer.nbytes)
+        else:
+            weakref.finalize(buffer, _unpin, buffer.data_ptr(), memory, gpu, os.getpid()).atexit = False
+
+    # CUDA remembers a failure in the thread that met it, where the next kernel launch would raise it.
+    in_lanes([None], register)
 
 
-def _unpin(address: int, memory: memoryview, owner: int) -> None:
+def _unpin(address: int, memory: memoryview, gpu: torch.device, owner: int) -> None:
     """`memory` is only here to stay mapped until now. A forked child must not touch CUDA."""
     if os.getpid() == owner:
-        torch.cuda.cudart().cudaHostUnregister(address)
+        with torch.cuda.device(gpu):
+            torch.cuda.cudart().cudaHostUnregister(address)
 
 
 class Streams:

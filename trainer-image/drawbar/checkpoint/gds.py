@@ -4,7 +4,10 @@ kvikio and cuFile each fall back to a copy through the host without a word. With
 transfer that succeeds went straight between the GPU and the storage. Nothing here needs torch.
 """
 
+import ctypes
+import functools
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -19,8 +22,8 @@ from drawbar.checkpoint.errors import StorageError
 from drawbar.checkpoint.lanes import LANES
 
 TRIAL_BYTES = 1 << 20
-# cuFile reads these once, when its driver opens.
-_NO_FALLBACK = {"CUFILE_ALLOW_COMPAT_MODE": "false", "CUFILE_FORCE_COMPAT_MODE": "false"}
+# CUFileBoolConfigParameter_t in cufile.h
+_ALLOW_COMPAT_MODE, _FORCE_COMPAT_MODE = 1, 2
 _PROVEN = "GDS is proven"
 
 
@@ -54,7 +57,7 @@ class KvikioFile:
 def _kvikio_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, OverflowError) as error:
         raise StorageError(f"kvikio failed on {path}: {error}") from error
 
 
@@ -76,24 +79,31 @@ def kvikio_file(path: Path, *, writing: bool, gds: bool) -> Iterator[KvikioFile]
 
 def forbid_fallbacks() -> None:
     """Opens cuFile's driver, for this whole process, with its fallback off. Raises if that cannot be."""
-    previous = {name: os.environ[name] for name in _NO_FALLBACK if name in os.environ}
-    os.environ.update(_NO_FALLBACK)
-    try:
-        import kvikio.cufile_driver
-        import kvikio.defaults
+    if cause := _open_driver():
+        raise RuntimeError(cause)
 
+
+@functools.cache
+def _open_driver() -> str:
+    """Returns what went wrong. Only once: after a failure, a second attempt can spin for ever."""
+    import kvikio.cufile_driver
+    import kvikio.defaults
+
+    # This outranks cufile.json. The variable CUFILE_ALLOW_COMPAT_MODE would not do: cuFile 1.20 ignores it.
+    if set_parameter := getattr(ctypes.CDLL("libcufile.so.0"), "cuFileSetParameterBool", None):
+        for parameter in (_ALLOW_COMPAT_MODE, _FORCE_COMPAT_MODE):
+            set_parameter(parameter, ctypes.c_bool(False))
+    try:
         kvikio.cufile_driver.driver_open()
-        if kvikio.cufile_driver.get("allow_compat_mode"):
-            raise RuntimeError(
-                "cuFile may still fall back to a copy through the host; "
-                "set CUFILE_ALLOW_COMPAT_MODE=false, or allow_compat_mode in cufile.json"
-            )
-        # kvikio sends transfers below this size through the host in every mode.
-        kvikio.defaults.set("gds_threshold", disk.ALIGNMENT)
-    finally:
-        for name in _NO_FALLBACK:
-            del os.environ[name]
-        os.environ.update(previous)
+        may_fall_back = kvikio.cufile_driver.get("allow_compat_mode")
+    except RuntimeError as error:
+        # cuFile goes on to advise turning the fallback on.
+        return str(error).partition(". Set allow_compat_mode")[0]
+    if may_fall_back:
+        return "cuFile may still fall back to a copy through the host: set allow_compat_mode to false in cufile.json"
+    # kvikio sends transfers below this size through the host in every mode.
+    kvikio.defaults.set("gds_threshold", disk.ALIGNMENT)
+    return ""
 
 
 def round_trip(directory: Path, source: Any, target: Any, gds: bool = True) -> None:
@@ -113,7 +123,8 @@ def round_trip(directory: Path, source: Any, target: Any, gds: bool = True) -> N
 def cause_of(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         return f"{error.name} is not installed: install drawbar[gds-cu12] or drawbar[gds-cu13]"
-    return " ".join(str(error).split()) or type(error).__name__
+    message = re.sub(r"KvikIO failure at: \S+ ", "", str(error))
+    return " ".join(message.split()) or type(error).__name__
 
 
 def prove_gds(directory: str | os.PathLike[str], timeout: float = 120) -> GdsProof:

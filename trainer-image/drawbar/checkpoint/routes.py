@@ -22,6 +22,8 @@ IO_VARIABLE = "DRAWBAR_CHECKPOINT_IO"
 _BEST_FIRST = ("gds", "kvikio", "direct", "buffered")
 # kvikio waits for the default stream before each transfer, so its transfers are few and large.
 _KVIKIO_CHUNK = 64 << 20
+# Memory that a snapshot must leave free on a GPU.
+_GPU_RESERVE = 2 << 30
 
 
 def weakest(ios: list[str]) -> str:
@@ -58,7 +60,7 @@ class Route:
 
 
 class Router:
-    """Keeps what outlasts one save or load: the proofs of GDS, the host buffers and the streams."""
+    """Keeps what outlasts one save or load: the proofs of GDS, the buffers and the streams."""
 
     def __init__(self, gds_mode: str = "Ignored") -> None:
         if gds_mode not in GDS_MODES:
@@ -68,7 +70,7 @@ class Router:
         self.streams = cuda.Streams()
         self._causes: dict[tuple[int, torch.device, object], str] = {}
         self._lane_buffers: list[HostBuffer] = []
-        self._snapshot: HostBuffer | None = None
+        self._snapshot: Buffer | None = None
 
     def for_writing(self, gpu: torch.device | None, directory: Path) -> Route:
         return self._choose(gpu, directory, cuda.try_writing)
@@ -117,27 +119,33 @@ class Router:
     def lane_buffers(self, route: Route, largest: int) -> list[Buffer]:
         """One buffer for each lane, for transfers of at most `largest` bytes."""
         if route.uses_kvikio:
-            return [self.device_buffer(route, min(largest, route.chunk)) for _ in range(LANES)]
+            return [_device_buffer(route, min(largest, route.chunk)) for _ in range(LANES)]
         self._lane_buffers = self._lane_buffers or [HostBuffer(CHUNK) for _ in range(LANES)]
         for buffer in self._lane_buffers:
             buffer.pin_for(route.gpu)
         return list(self._lane_buffers)
 
-    def device_buffer(self, route: Route, size: int) -> DeviceBuffer:
-        """Not kept: the training can use the memory between saves."""
-        buffer = DeviceBuffer(size, route.gpu or torch.device("cpu"))
-        # The allocator may hand out memory that queued kernels still use.
-        cuda.finish_queued_work([buffer.tensor])
-        return buffer
-
-    def snapshot_buffer(self, route: Route, size: int) -> HostBuffer:
-        if self._snapshot is None or len(self._snapshot.tensor) < size:
-            self._snapshot = None
-            # The slack saves pinning it all again when a few plain values grow.
-            self._snapshot = HostBuffer(size + (1 << 20))
-        self._snapshot.pin_for(route.gpu)
+    def snapshot_buffer(self, route: Route, size: int) -> Buffer | None:
+        """Room for a whole shard, kept for the next save. None if it must be on a GPU that has no room."""
+        kept, kind = self._snapshot, DeviceBuffer if route.uses_kvikio else HostBuffer
+        if not isinstance(kept, kind) or len(kept.tensor) < size:
+            # The slack saves starting again when a few plain values grow.
+            size += 1 << 20
+            if route.uses_kvikio and route.gpu and cuda.spare_memory(route.gpu) < size + _GPU_RESERVE:
+                return None
+            kept = self._snapshot = None
+            self._snapshot = _device_buffer(route, size) if route.uses_kvikio else HostBuffer(size)
+        if isinstance(self._snapshot, HostBuffer):
+            self._snapshot.pin_for(route.gpu)
         return self._snapshot
 
     def release(self) -> None:
         self._lane_buffers = []
         self._snapshot = None
+
+
+def _device_buffer(route: Route, size: int) -> DeviceBuffer:
+    buffer = DeviceBuffer(size, route.gpu or torch.device("cpu"))
+    # The allocator may hand out memory that queued kernels still use.
+    cuda.finish_queued_work([buffer.tensor])
+    return buffer

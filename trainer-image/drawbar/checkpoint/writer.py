@@ -19,9 +19,6 @@ from drawbar.checkpoint.values import dtype_name
 
 Written = tuple[FileRecord, str]
 
-# Memory that a snapshot must leave free on a GPU.
-_GPU_RESERVE = 2 << 30
-
 
 class ChangedDuringCopy(CheckpointError):
     pass
@@ -126,14 +123,11 @@ class ShardWriter:
 
     def _snapshot_buffer(self) -> Buffer | None:
         """None if the shard must be written at once: GDS is required, and the GPU has no room for a copy."""
-        route, size = self._route, self._layout.size
-        if route.uses_kvikio:
-            if route.gpu is None or cuda.spare_memory(route.gpu) >= size + _GPU_RESERVE:
-                return self._router.device_buffer(route, size)
-            if self._router.gds_mode == "Required":
-                return None
-            self._route = Route("direct", route.gpu)
-        return self._router.snapshot_buffer(self._route, size)
+        image = self._router.snapshot_buffer(self._route, self._layout.size)
+        if image is None and self._router.gds_mode != "Required":
+            self._route = Route("direct", self._route.gpu)
+            return self._router.snapshot_buffer(self._route, self._layout.size)
+        return image
 
     def _copy(self, spans: Spans, image: Buffer, lanes: int, done: Callable[[int], None]) -> None:
         gpu = self._route.gpu
