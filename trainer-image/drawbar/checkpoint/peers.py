@@ -6,16 +6,17 @@ Messages are JSON over a gloo group of their own, so they never mix with the tra
 import datetime
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
+from drawbar.checkpoint import messages
 from drawbar.checkpoint.errors import CheckpointError, Damaged, RankLost, StorageError, as_checkpoint_error
 
 T = TypeVar("T")
 
-# A rank that has finished waits this long for the slowest. A rank that dies is noticed at once.
+# A rank that has finished waits this long for the slowest. A rank that dies is noticed without it.
 _TIMEOUT = datetime.timedelta(hours=6)
 
 
@@ -35,7 +36,7 @@ class Peers:
         if world is None or world.size() == 1:
             return cls(None)
         try:
-            return cls(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+            return cls(dist.new_group(backend="gloo", timeout=_TIMEOUT, group_desc="drawbar"))
         except RuntimeError as error:
             raise RankLost(f"the ranks could not meet: {error}") from error
 
@@ -52,62 +53,59 @@ class Peers:
             message = json.dumps({"value": report()})
         except Exception as error:
             own_error = as_checkpoint_error(error)
-            message = json.dumps({"error": self._describe(own_error)})
+            message = json.dumps({"error": _describe(own_error, self.rank)})
         reports = [json.loads(text) for text in self._gather(message)]
 
         answers = []
         if failures := [entry["error"] for entry in reports if "error" in entry]:
             # A checkpoint is called damaged only if nothing else went wrong that could explain it.
-            chosen = min(failures, key=lambda failure: failure["class"] == _class_name(Damaged))
+            order = {_class_name(RankLost): -1, _class_name(Damaged): 1}
+            chosen = min(failures, key=lambda failure: order.get(failure["class"], 0))
             answers = [json.dumps({"error": chosen})] * self.size
         elif self.rank == 0:
             try:
                 answers = [json.dumps({"value": value}) for value in answer([e["value"] for e in reports])]
             except Exception as error:
                 own_error = as_checkpoint_error(error)
-                answers = [json.dumps({"error": self._describe(own_error)})] * self.size
+                answers = [json.dumps({"error": _describe(own_error, 0)})] * self.size
 
         reply = json.loads(self._scatter(answers))
         if "error" not in reply:
             return reply["value"]
-        if own_error and reply["error"]["rank"] == self.rank:
+        if own_error and reply["error"] == _describe(own_error, self.rank):
             raise own_error
         raise _rebuild(reply["error"]) from own_error
 
-    def _describe(self, error: CheckpointError) -> dict[str, Any]:
-        errno = getattr(error, "errno", None)
-        return {"class": _class_name(type(error)), "message": str(error), "errno": errno, "rank": self.rank}
-
-    def _gather(self, text: str) -> list[bytes]:
+    def _gather(self, text: str) -> list[str]:
+        """Rank 0 hears every rank that lives, so none is still writing when it clears up after a failure."""
         if self.group is None:
-            return [text.encode()]
-        longest = self._longest(len(text))
-        received = [_padded("", longest) for _ in range(self.size)] if self.rank == 0 else None
-        self._collective(dist.gather, _padded(text, longest), received, group_dst=0)
-        return [tensor.numpy().tobytes() for tensor in received or []]
+            return [text]
+        if self.rank:
+            messages.send(self.group, 0, text)()
+            return []
+        texts = [text]
+        for receive in [messages.expect(self.group, rank) for rank in range(1, self.size)]:
+            try:
+                texts.append(receive())
+            except RankLost as error:
+                texts.append(json.dumps({"error": _describe(error, 0)}))
+        return texts
 
-    def _scatter(self, texts: list[str]) -> bytes:
+    def _scatter(self, texts: list[str]) -> str:
         if self.group is None:
-            return texts[0].encode()
-        longest = self._longest(max(map(len, texts), default=0))
-        mine = _padded("", longest)
-        self._collective(dist.scatter, mine, [_padded(text, longest) for text in texts] or None, group_src=0)
-        return mine.numpy().tobytes()
-
-    def _longest(self, length: int) -> int:
-        longest = torch.tensor([length], device="cpu")
-        self._collective(dist.all_reduce, longest, dist.ReduceOp.MAX)
-        return int(longest)
-
-    def _collective(self, operation: Callable[..., object], *arguments: Any, **options: Any) -> None:
-        try:
-            operation(*arguments, group=self.group, **options)
-        except (RuntimeError, ValueError) as error:
-            raise RankLost(f"another rank died or stopped answering: {error}") from error
+            return texts[0]
+        if self.rank:
+            return messages.expect(self.group, 0)()
+        for finish in [messages.send(self.group, rank, texts[rank]) for rank in range(1, self.size)]:
+            # The answer stands for the others. The next exchange will miss this rank.
+            with suppress(RankLost):
+                finish()
+        return texts[0]
 
 
-def _padded(text: str, length: int) -> torch.Tensor:
-    return torch.frombuffer(bytearray(text.ljust(length), "ascii"), dtype=torch.uint8)
+def _describe(error: CheckpointError, rank: int) -> dict[str, Any]:
+    errno = getattr(error, "errno", None)
+    return {"class": _class_name(type(error)), "message": str(error), "errno": errno, "rank": rank}
 
 
 def _class_name(kind: type) -> str:
