@@ -40,7 +40,8 @@ def dot64_weights() -> "NDArray[np.int64]":
     import numpy as np
 
     stream = hashlib.shake_128(b"drawbar dot64").digest(BLOCK // 4 * 8)
-    return np.frombuffer(stream, "<i8") | np.int64(1)
+    weights: NDArray[np.int64] = np.frombuffer(stream, "<i8") | np.int64(1)
+    return weights
 
 
 def _dot64(block: memoryview) -> int:

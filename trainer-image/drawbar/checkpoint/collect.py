@@ -115,7 +115,8 @@ class _Collector(Encoder):
 
     def _optimizer(self, optimizer: Optimizer, path: KeyPath) -> Any:
         packed = dict(optimizer.state_dict())
-        groups, names = [], {}
+        groups = []
+        names: dict[int, str | int] = {}
         for group, group_names in zip(
             packed["param_groups"], self._parameter_names.of(optimizer), strict=True
         ):

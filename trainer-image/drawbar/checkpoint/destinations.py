@@ -43,7 +43,9 @@ class NewFolder:
         return self._folder, ""
 
     def commit(self) -> Any:
-        outcome = self._commit() if self._commit else disk.sync(self._folder.parent)
+        outcome = self._commit() if self._commit else None
+        if not self._commit:
+            disk.sync(self._folder.parent)
         self._unfinished = False
         return outcome
 

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# NumPy raises SyntaxError for some names of dtypes.
+_SURPRISES = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, SyntaxError)
+
 
 class CheckpointError(Exception):
     """A save or a load failed. Every rank raises the same class."""
@@ -65,5 +68,5 @@ def malformed(what: object) -> Iterator[None]:
     """For code that takes apart JSON from a checkpoint, where any surprise means damage."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+    except _SURPRISES as error:
         raise Damaged(f"{what} is malformed: {error!r:.200}") from error

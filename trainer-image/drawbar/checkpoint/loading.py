@@ -145,14 +145,15 @@ def read_per_rank(folder: str | os.PathLike[str], key: str) -> list[Any]:
     if key not in manifest.keys:
         raise StateMismatch(f"{folder} lacks {key!r}")
     reader = Reader(Router(), Path(folder), manifest)
-    values = []
+    values, room = [], None
     with storage_errors():
         for rank in range(manifest.world_size):
             own = reader.own(rank)
-            targets = Targets(ChainMap(own.tensors, manifest.tensors))
+            targets = Targets(ChainMap(own.tensors, manifest.tensors), room)
             with malformed(f"the saved value of {key} in {folder}"):
                 saved = None if key in own.absent else decode(own.trees.get(key, manifest.state.get(key)))
             finish = Matcher(targets, {}).rebuilt(saved, None, (key,))
             reader.read(targets.requests)
             values.append(finish())
+            room = targets.room
     return values

@@ -16,14 +16,15 @@ from drawbar.checkpoint.values import KeyPath, StoredBytes, StoredTensor, dotted
 
 
 class Targets:
-    def __init__(self, records: Mapping[str, TensorRecord]) -> None:
+    def __init__(self, records: Mapping[str, TensorRecord], room: int | None = None) -> None:
+        """`room` is how much may be allocated for what has no tensor yet: by default, the machine's memory."""
         self.requests: list[Request] = []
         self.locate = Locator()
         self._records = records
         self._filled: dict[Hashable, str] = {}
         self._made: dict[Hashable, torch.Tensor] = {}
         self._built: dict[str, Any] = {}
-        self._room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if room is None else room
 
     def record(self, name: str) -> TensorRecord:
         if name not in self._records:
@@ -68,8 +69,8 @@ class Targets:
             elif parameter is not None and is_dtensor(parameter) and len(record.shape) == parameter.ndim:
                 tensor = _sharded_like(parameter, record)
             else:
-                self._room -= size_of(record.dtype, record.shape)
-                if self._room < 0:
+                self.room -= size_of(record.dtype, record.shape)
+                if self.room < 0:
                     raise StateMismatch(
                         f"{dotted(path)} does not fit in memory: give a tensor to load it into"
                     )

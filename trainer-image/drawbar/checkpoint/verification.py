@@ -71,7 +71,7 @@ def share_out(sizes: Mapping[str, int], ranks: int) -> list[list[str]]:
 
 
 def _checksums(folder: Path, name: str, size: int, algorithm: str, meter: Meter) -> str:
-    found = {}
+    found: dict[int, str] = {}
 
     def lane(_: int, tasks: Iterator[tuple[int, int]]) -> None:
         memory = disk.allocate(min(size, CHUNK))

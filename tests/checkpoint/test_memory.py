@@ -1,0 +1,105 @@
+"""Each case runs in a process of its own, where nothing else has left memory about."""
+
+import gc
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.checkpoint_costs import extra_memory
+from drawbar.checkpoint import Checkpointer, StorageError
+from tests.checkpoint.states import Net, train
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+MIB = 1 << 20
+
+
+def peaks(folder, device):
+    state = {"dense": torch.ones(32 * MIB, device=device), "strided": torch.ones(4096, 8192, device=device).T}
+    with Checkpointer(gds="Ignored") as checkpointer:
+        save = extra_memory(lambda: checkpointer.save(state, folder / "c"))
+    with Checkpointer(gds="Ignored") as checkpointer:
+        load = extra_memory(lambda: checkpointer.load(state, folder / "c"))
+
+    def back_to_back():
+        for name in "ab":
+            checkpointer.start_save({"dense": state["dense"]}, folder / name)
+        checkpointer.wait()
+
+    with Checkpointer(gds="Ignored") as checkpointer:
+        background = extra_memory(back_to_back)
+    shutil.rmtree(folder)
+    return save, load, background
+
+
+def test_a_save_or_load_takes_a_bounded_buffer_and_background_saves_one_copy(tmp_path, device):
+    [(save, load, background)] = run_ranks(1, peaks, tmp_path, device)
+    assert max(save, load) < 96 * MIB, "of a state of 256 MiB"
+    assert 100 * MIB < background < 160 * MIB, "of a state of 128 MiB"
+
+
+def held():
+    gc.collect()
+    return {
+        "objects": len(gc.get_objects()),
+        "threads": threading.active_count(),
+        "files": len(list(Path("/proc/self/fd").iterdir())),
+        "GPU bytes": torch.cuda.memory_allocated(),
+    }
+
+
+def growth(folder, device):
+    model = Net().to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    state = {"model": model, "optimizer": optimizer, "ballast": torch.ones(MIB // 8, device=device)}
+
+    def save(count):
+        for number in range(count):
+            fails = number % 10 == 0
+            future = checkpointer.start_save(state, folder / "c", commit=refuse if fails else None)
+            train(model, optimizer, 1)
+            assert isinstance(future.exception(), StorageError if fails else type(None))
+            shutil.rmtree(folder / "c", ignore_errors=True)
+        checkpointer.wait()
+
+    with Checkpointer() as checkpointer:
+        save(12)
+        before = held()
+        memory = extra_memory(lambda: save(200))
+        return memory, {name: count - before[name] for name, count in held().items()}
+
+
+def refuse():
+    raise OSError("not now")
+
+
+def test_200_saves_in_a_row_leak_nothing_even_when_some_fail(tmp_path, device):
+    [(memory, grown)] = run_ranks(1, growth, tmp_path, device)
+    assert memory < 8 * MIB
+    assert grown.pop("objects") < 100
+    assert not any(grown.values()), grown
+
+
+def calls_per_tensor(folder, count):
+    """A count of calls, unlike a time, is the same on a busy machine."""
+    state, calls = {"t": {n: torch.ones(16) for n in range(count)}}, [0]
+
+    def note(frame, event, argument):
+        calls[0] += event in ("call", "c_call")
+
+    threading.setprofile(note)
+    sys.setprofile(note)
+    with Checkpointer() as checkpointer:
+        checkpointer.save(state, folder / str(count))
+        checkpointer.load(state, folder / str(count))
+    sys.setprofile(None)
+    return calls[0] / count
+
+
+def test_10000_small_tensors_take_no_more_calls_each_than_1000(tmp_path):
+    [few], [many] = (run_ranks(1, calls_per_tensor, tmp_path, count) for count in (1_000, 10_000))
+    assert 10 < many <= few
