@@ -35,6 +35,7 @@ def as_text(line: str) -> str:
 @dataclass
 class _Stream:
     worker: Worker
+    tail: int | None
     thread: threading.Thread | None = None
     stamp: str = ""  # of the newest line read
     is_over: bool = False
@@ -87,29 +88,27 @@ class Logs:
 
     def _open_streams(self, tail: int | None) -> None:
         for worker in self._chosen():
-            stream = self._streams.setdefault(worker.uid, _Stream(worker))
+            stream = self._streams.setdefault(worker.uid, _Stream(worker, tail))
             stream.worker = worker  # a resize may have changed its index
             if not (stream.is_over or _is_open(stream)):
-                stream.thread = threading.Thread(target=self._read, args=(stream, tail), daemon=True)
+                stream.thread = threading.Thread(target=self._read, args=(stream,), daemon=True)
                 stream.thread.start()
 
-    def _read(self, stream: _Stream, tail: int | None) -> None:
+    def _read(self, stream: _Stream) -> None:
         """A stream of a container that was still running may have been cut, so it is opened again."""
         worker = stream.worker
         try:
-            for line in self._new_lines(stream, tail):
+            for line in self._new_lines(stream):
                 self._heard.put((stream, line))
             stream.is_over = not worker.is_running
         except BadInput as error:
             if not access.is_outage(error):
                 self._heard.put((stream, error))
 
-    def _new_lines(self, stream: _Stream, tail: int | None) -> Iterator[str]:
+    def _new_lines(self, stream: _Stream) -> Iterator[str]:
         known = stream.stamp
-        query = self._query(tail) | {"follow": "true", "timestamps": "true"}
-        for line in self._kube.lines(
-            self._path(stream.worker), **query | ({"sinceTime": known} if known else {})
-        ):
+        query = self._query(None) | {"sinceTime": known} if known else self._query(stream.tail)
+        for line in self._kube.lines(self._path(stream.worker), follow="true", timestamps="true", **query):
             # A line with no stamp is the kubelet's own, about a container that has gone.
             if (match := _STAMPED.fullmatch(line)) and match[1] > known:
                 stream.stamp = max(stream.stamp, match[1])

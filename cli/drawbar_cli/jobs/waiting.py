@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from drawbar_api.units import format_duration, parse_duration
-from drawbar_cli.errors import AnswerIsNo
+from drawbar_cli.errors import AnswerIsNo, BadInput
 from drawbar_cli.kube import Kube
+from drawbar_cli.terminal import printable
 
 if TYPE_CHECKING:
     from drawbar_cli.jobs.access import Job
@@ -33,8 +34,9 @@ def wait_until(kube: Kube, job: "Job", is_done: Callable[["Job"], bool], timeout
     from drawbar_cli.jobs import access
 
     deadline, pause, said = time.monotonic() + timeout, _FIRST_PAUSE, ""
+    outage = ""
     while not is_done(job):
-        state = job.state if job.is_seen else "the operator has not seen the edit"
+        state = outage or (job.state if job.is_seen else "the operator has not seen the edit")
         if time.monotonic() >= deadline:
             raise AnswerIsNo(f"gave up after {format_duration(timeout)} ({state}); the request stands")
         if pause == _LONGEST_PAUSE and state != said:
@@ -42,7 +44,13 @@ def wait_until(kube: Kube, job: "Job", is_done: Callable[["Job"], bool], timeout
             said = state
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
-        if (current := access.refresh(kube, job)) is None:
+        try:
+            current, outage = access.refresh(kube, job), ""
+        except BadInput as error:
+            if not access.is_outage(error):
+                raise
+            current, outage = job, printable(error.message)
+        if current is None:
             raise AnswerIsNo(f"{job.name} was deleted")
         job = current
     return job
