@@ -1,5 +1,6 @@
 """The certificate that agents know the operator by. Each pod is given it as its one trusted root."""
 
+import asyncio.sslproto
 import ssl
 import tempfile
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from drawbar_api.names import OPERATOR_TLS_NAME
 
 # A new certificate cuts off every running job, so this one outlasts the cluster.
 _LIFETIME = timedelta(days=100 * 365)
+# asyncio's own 256 KiB for each connection would be most of the operator's memory.
+_READ_BUFFER_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Identity:
     key: str
 
     def server_context(self) -> ssl.SSLContext:
+        asyncio.sslproto.SSLProtocol.max_size = _READ_BUFFER_BYTES
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         with tempfile.NamedTemporaryFile("w") as chain:
             chain.write(f"{self.certificate}\n{self.key}")

@@ -23,6 +23,19 @@ _CATCH_UP_SECONDS = 10
 _AUDITS_BEFORE_GIVING_UP = 3
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf copies and compares every event's object, for handlers of changes. There are none here."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        pass
+
+
 class Watcher:
     def __init__(self, api: Api, cache: Cache, vitals: Vitals, audit_seconds: float) -> None:
         self._api, self._cache, self._vitals, self._audit_seconds = api, cache, vitals, audit_seconds
@@ -106,6 +119,7 @@ class Watcher:
         while not self._loop.is_closed():
             settings = kopf.OperatorSettings()
             settings.posting.enabled = False
+            settings.persistence.diffbase_storage = _NoDiffs()
             settings.scanning.disabled = True
             settings.watching.chunk_size = 500
             settings.watching.reconnect_backoff = 1
