@@ -38,8 +38,6 @@ from e2e.cluster.apiserver import BareApiServer, bare_api_server
 from e2e.cluster.shell import step
 
 ROUNDS = 3
-# A whole number of the operator's progress intervals.
-WINDOW_SECONDS = 20
 SAMPLES = 20
 
 
@@ -80,6 +78,7 @@ async def operators_gang(client: Client, operator: Operator, name: str, workers:
     async def is_done() -> bool:
         return await ungated() >= before + workers
 
+    await operator.settle()
     before, started = await ungated(), time.perf_counter()
     await client.add_job(job("gang", name, workers))
     await until("the gang", is_done)
@@ -129,7 +128,7 @@ async def status_writes(client: Client, operator: Operator, results: Results) ->
     writes: Counter[str] = Counter()
     since = (await client.get(JOBS.path()))["metadata"]["resourceVersion"]
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(WINDOW_SECONDS * 1.25):  # so that no write falls on the window's edge
+        async with asyncio.timeout(2.5 * operator.progress_seconds):
             async for _, changed in client.watch(JOBS.path(), since):
                 writes[changed["metadata"]["namespace"]] += 1
     for namespace, rate in rates.items():
@@ -145,11 +144,11 @@ async def many_jobs(
     await for_each(range(jobs), lambda number: client.add_job(job("many", f"job-{number}", 2)))
     await all_reach(operator, "Running", "many", jobs)
     results.add(f"{jobs} jobs of 2 workers, submitted to Running", time.perf_counter() - started, "s")
-    await asyncio.sleep(5)
+    await asyncio.sleep(operator.progress_seconds / 2)
     used, started, times = await operator.metric("process_cpu_seconds_total"), time.perf_counter(), []
     for number in range(min(SAMPLES, jobs)):
         times.append(await recovery(kubelets.agents["many", f"job-{number}", "0"]))
-        await asyncio.sleep(WINDOW_SECONDS / SAMPLES / 2)
+        await asyncio.sleep(operator.progress_seconds / SAMPLES)
     used = await operator.metric("process_cpu_seconds_total") - used
     results.add("  the operator's processor use", used / (time.perf_counter() - started), "cores")
     results.add("  a crash to the next attempt, median", statistics.median(times), "s")
@@ -178,10 +177,8 @@ async def idle(client: Client, operator: Operator, kubelets: Kubelets, jobs: int
 
     with contextlib.suppress(TimeoutError):
         await until("the last events to be written", settled, every=1)
-    await asyncio.sleep(WINDOW_SECONDS)
-    results.add(
-        f"Writes in {WINDOW_SECONDS} s with every job at rest", await client.writes() - writes, most=0
-    )
+    await asyncio.sleep(window := 2 * operator.progress_seconds)
+    results.add(f"Writes in {window} s with every job at rest", await client.writes() - writes, most=0)
 
 
 async def refusals(client: Client, kubelets: Kubelets, results: Results) -> None:
@@ -212,8 +209,7 @@ async def measure(server: BareApiServer, client: Client, size: argparse.Namespac
     with step("A gang by a bare client"):
         bare = statistics.median([await bare_gang(client, f"bare{n}", size.workers) for n in range(ROUNDS)])
 
-    async with running_operator(server) as operator:
-        await asyncio.sleep(5)  # its watches begin with a list of every node
+    async with running_operator(server, size.interval) as operator:
         with step("A gang by the operator"):
             times = []
             for number in range(ROUNDS):
@@ -250,6 +246,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"nodes": 5000, "workers": 1024, "jobs": 500}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
+    parser.add_argument(
+        "--interval", type=int, default=10, help="the operator's progressInterval, in seconds"
+    )
     size = parser.parse_args()
     if size.nodes < max(size.workers, 2 * size.jobs, 20):
         parser.error("every worker needs a node: raise --nodes")

@@ -105,10 +105,23 @@ class Kubelets:
         try:
             with contextlib.suppress(ConnectionError):
                 async for line in reader:
-                    agent.obey(wire.decode(wire.Directive, line))
+                    directive = wire.decode(wire.Directive, line)
+                    if directive.exit is not None:
+                        await self._exit(pod, directive.exit)
+                        break
+                    agent.obey(directive)
         finally:
             training.cancel()
             writer.transport.abort()
+
+    async def _exit(self, pod: Json, code: int) -> None:
+        now = format_time(time.time())
+        state = {"terminated": {"exitCode": code, "startedAt": now, "finishedAt": now}}
+        container = {"name": names.CONTAINER, "state": state}
+        status = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [container]}
+        async with self._starting:
+            with contextlib.suppress(RequestFailed):  # it has been deleted
+                await self._client.send("PATCH", f"{_path(pod)}/status", {"status": status})
 
     async def _start(self, pod: Json) -> str:
         metadata, send = pod["metadata"], self._client.send

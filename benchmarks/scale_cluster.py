@@ -140,6 +140,7 @@ class Operator:
     pid: int
     agent_port: int
     http: aiohttp.ClientSession
+    progress_seconds: int
 
     async def scrape(self) -> bytes:
         async with self.http.get("/metrics") as response:
@@ -154,6 +155,17 @@ class Operator:
             return await self.metric("drawbar_operator_leader") == 1
         return False
 
+    async def settle(self) -> None:
+        """Until it has worked off what happened before, and uses under a fifth of a core."""
+        used = 0.0
+
+        async def is_quiet() -> bool:
+            nonlocal used
+            earlier, used = used, await self.metric("process_cpu_seconds_total")
+            return used - earlier < 0.1
+
+        await until("the operator to settle", is_quiet, every=0.5)
+
     def peak_mebibytes(self) -> float:
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
@@ -165,7 +177,7 @@ async def certificate(client: Client) -> str:
 
 
 @contextlib.asynccontextmanager
-async def running_operator(server: BareApiServer) -> AsyncIterator[Operator]:
+async def running_operator(server: BareApiServer, progress_seconds: int) -> AsyncIterator[Operator]:
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         agent_port, http_port = first.getsockname()[1], second.getsockname()[1]
     settings = {
@@ -174,6 +186,7 @@ async def running_operator(server: BareApiServer) -> AsyncIterator[Operator]:
         "agentAddress": f"127.0.0.1:{agent_port}",
         "agentPort": agent_port,
         "httpPort": http_port,
+        "progressInterval": f"{progress_seconds}s",
         "logLevel": "WARNING",
     }
     environment = os.environ | {
@@ -183,7 +196,7 @@ async def running_operator(server: BareApiServer) -> AsyncIterator[Operator]:
     process = await asyncio.create_subprocess_exec(sys.executable, "-m", "drawbar_operator", env=environment)
     try:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{http_port}") as http:
-            operator = Operator(process.pid, agent_port, http)
+            operator = Operator(process.pid, agent_port, http, progress_seconds)
             await until("the operator to lead", operator.leads)
             yield operator
     finally:

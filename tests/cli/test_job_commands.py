@@ -1,4 +1,4 @@
-"""The commands on a real API server, where the test writes the statuses. The operator is in e2e/test_cli.py."""
+"""The commands on a real API server, with statuses that the test writes. See also e2e/test_cli.py."""
 
 import itertools
 import json
