@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import os
+import re
 import resource
 import shutil
 import signal
@@ -19,7 +20,7 @@ import drawbar
 from drawbar import checkpoint
 from drawbar.folder import committed_steps, step_name
 from tests.ranks import run_ranks, start_process
-from tests.run.support import Agent, checkpointing, until
+from tests.run.support import Agent, checkpointing, rank, until
 
 
 class Count:
@@ -138,6 +139,24 @@ def test_on_a_full_disk_training_goes_on_and_the_last_good_checkpoint_stays(disk
             checkpoint.verify(root / "team/job" / step_name(1))
         run.step()
     assert (agent.state.save_error, committed_steps(root / "team/job")) == ("", [4])
+
+
+def rank_one_runs_out_of_room(root):
+    with Agent(checkpointing(root, every_steps=1)) as agent, drawbar.Run(count=Count()) as run:
+        run.step()
+        until(lambda: agent.state.commit)
+        with files_limited() if rank() == 1 else contextlib.nullcontext():
+            run.step()
+            error = until(lambda: agent.state.save_error)
+        run.step()
+    return error, agent.state.save_error
+
+
+def test_a_background_save_that_fails_on_one_rank_is_known_to_all(tmp_path):
+    for error, later in run_ranks(3, rank_one_runs_out_of_room, tmp_path):
+        assert re.search("step 2 was not saved: .*too large", error)
+        assert later == ""
+    assert {path.parent.name for path in tmp_path.rglob("*.safetensors")} == {step_name(1), step_name(3)}
 
 
 def test_a_job_resumes_on_a_full_disk_but_does_not_succeed_without_its_last_step(disk):

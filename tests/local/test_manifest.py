@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 
 import pytest
 
@@ -120,3 +121,8 @@ def test_simulated_gpus_do_not_relax_what_is_required(need):
     job = parse_job(manifest(command=["a"], workers={"gpusPerWorker": 2}, placement={need: "Required"}))
     with pytest.raises(AnswerIsNo, match=f"{need} is Required"):
         gpus.allot(job.spec, simulate=True)
+
+
+def test_required_gds_is_refused_with_the_cause_where_it_cannot_work():
+    with pytest.raises(AnswerIsNo, match=r"gds is Required, and GDS does not work in /proc: \w+"):
+        gpus.require_gds(Path("/proc"))

@@ -37,7 +37,8 @@ class Display:
 
     def say(self, message: str) -> None:
         with contextlib.suppress(OSError):  # a terminal that has hung up must not end the planned stop
-            print(f"drawbar: {message}", file=sys.stderr, flush=True)
+            sys.stderr.write(f"drawbar: {message}\n")  # in one piece, or a worker's line could split it
+            sys.stderr.flush()
 
     def write(self, lines: bytes) -> None:
         write_stdout(lines)

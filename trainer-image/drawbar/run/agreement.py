@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from drawbar import link
 from drawbar.run.wishes import NOTHING, Vote, Wish, decide
@@ -23,7 +23,7 @@ _ROUND_SECONDS = 30 * 60
 
 
 class Agreement:
-    def __init__(self, store: dist.Store, size: int, wish: Callable[[], Wish], agent: link.Link) -> None:
+    def __init__(self, store: Store, size: int, wish: Callable[[], Wish], agent: link.Link) -> None:
         self._store, self._size, self._wish, self._agent = store, size, wish, agent
         self._poll = max(POLL_SECONDS, size / _POLLS_PER_SECOND)
         self._changed = threading.Condition()

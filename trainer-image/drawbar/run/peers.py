@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 T = TypeVar("T")
 
@@ -50,11 +51,11 @@ class Peers:
             raise failure
         return cast(T, result)
 
-    def open_store(self) -> dist.Store:
+    def open_store(self) -> Store:
         """A connection of its own, since the training thread may block on the default one."""
         # torchrun's store outlives a restart of the ranks, and so would the keys.
         prefix = self.on_leader(lambda: f"drawbar/{uuid.uuid4().hex}")
-        return dist.PrefixStore(prefix, self.group.get_group_store().clone())
+        return PrefixStore(prefix, self.group.get_group_store().clone())
 
     def say(self, message: str) -> None:
         if self.rank == 0:
@@ -71,7 +72,7 @@ class Peers:
 def collectives_entered() -> int | None:
     """Over all of this rank's groups, by counters that torch does not promise to keep."""
     try:
-        groups = list(dist.distributed_c10d._world.pg_map)
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
         return sum(group._get_sequence_number_for_group() for group in groups) if groups else None
     except (AttributeError, RuntimeError):
         return None
