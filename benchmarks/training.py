@@ -43,7 +43,7 @@ def timed(*arguments: object) -> tuple[float, str]:
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
-    return time.perf_counter() - start, done.stdout.splitlines()[-1]
+    return time.perf_counter() - start, done.stdout.rstrip().rpartition("\n")[2]
 
 
 def plain_loop(train: dict, folder: Path) -> tuple[float, float]:
@@ -76,13 +76,12 @@ def main() -> int:
         if not options.text:
             text.write_text("".join(dict.fromkeys(topics.values())), encoding="utf-8")
         shakespeare = text.stat().st_size == TINY_SHAKESPEARE_BYTES and options.steps == STEPS
-        timed(
-            "-c", "import drawbar.train.loop, transformers.models.llama.modeling_llama"
-        )  # warms the page cache
+        # Warms the page cache, so that the first to run is not charged for it.
+        timed("-c", "import drawbar.train.loop, transformers.models.llama.modeling_llama")
         for _ in range(options.rounds):
             for contender, runs in results.items():
-                print(f"{contender.__name__}: {options.steps} steps", file=sys.stderr)
                 runs.append(contender(train_spec(text, options.steps), Path(tempfile.mkdtemp(dir=scratch))))
+                print(f"{contender.__name__}: {runs[-1][0]:.1f} s", file=sys.stderr)
     (plain_seconds, plain_loss), (seconds, loss) = (
         map(statistics.median, zip(*runs, strict=True)) for runs in results.values()
     )
@@ -109,7 +108,7 @@ def main() -> int:
             f"at most {limit:.2f}",
             "met" if value <= limit else "MISSED",
         )
-    Console().print(table)
+    Console(width=110).print(table)
     return int(any(value > limit for *_, value, limit, _ in rows))
 
 
