@@ -6,11 +6,12 @@ from drawbar_api import wire
 from drawbar_api.job import TrainingJob
 from drawbar_api.spec import JobSpec
 from drawbar_api.units import parse_time
-from drawbar_operator.revisions import digest
+from drawbar_operator.revisions import digest, once_per_spec
 
 _BUILT_IN_TRAINER = ("python", "-m", "drawbar.train")
 
 
+@once_per_spec
 def program(spec: JobSpec) -> wire.Program:
     command = tuple(spec.command or _BUILT_IN_TRAINER)
     train = json.dumps(spec.train.to_json()) if spec.train else None

@@ -4,11 +4,16 @@ Fields at their defaults are left out, so that a release which adds a field rest
 the operator's settings: a new default image reaches a job when all its pods are next created.
 """
 
+import functools
 import hashlib
 import json
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from drawbar_api.spec import JobSpec
+
+T = TypeVar("T")
 
 _LIVE: dict[str, Any] = {
     "recovery": True,
@@ -27,6 +32,20 @@ _DIRECTED = _LIVE | {
 }
 
 
+def once_per_spec(derive: Callable[[JobSpec], T]) -> Callable[[JobSpec], T]:
+    """Every pass asks again. A spec never changes, but it holds lists, so it is known by its identity."""
+    known: dict[int, T] = {}
+
+    @functools.wraps(derive)
+    def remembered(spec: JobSpec) -> T:
+        if id(spec) not in known:
+            known[id(spec)] = derive(spec)
+            weakref.finalize(spec, known.pop, id(spec))
+        return known[id(spec)]
+
+    return remembered
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
@@ -36,11 +55,13 @@ def _digest_without(spec: JobSpec, excluded: dict[str, Any]) -> str:
     return digest({name: value for name, value in fields.items() if value != {}})
 
 
+@once_per_spec
 def attempt_revision(spec: JobSpec) -> str:
     """Changes with every edit that the ranks have to restart for."""
     return _digest_without(spec, _LIVE)
 
 
+@once_per_spec
 def pod_revision(spec: JobSpec) -> str:
     """Changes with every edit that needs new pods."""
     return _digest_without(spec, _DIRECTED if spec.launch == "PerRank" else _LIVE)

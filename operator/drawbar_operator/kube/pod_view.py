@@ -84,8 +84,10 @@ def _exit(status: Json, state: Json) -> Exit | None:
     failed, reason = status.get("phase") == "Failed", status.get("reason", "")
     if failed and reason:
         # The kubelet ended it, or never let it in.
-        rejected = not state.get("terminated", {}).get("startedAt")
-        return Exit(None, reason, status.get("message", ""), rejected=rejected)
+        message = status.get("message", "")
+        # An evicted container often shows no start time, though it ran.
+        ran = reason == "Evicted" or state.get("terminated", {}).get("startedAt")
+        return Exit(None, reason, message, rejected=message.startswith("Pod was rejected") or not ran)
     ends = [state.get("terminated")]
     if failed:
         ends += [c.get("state", {}).get("terminated") for c in status.get("initContainerStatuses", [])]

@@ -6,6 +6,7 @@ from drawbar_operator.lifecycle import casualties, failures, nodes, progress, re
 from drawbar_operator.lifecycle.causes import Cause, Member, first_cause, roll_call, where
 from drawbar_operator.lifecycle.draft import Draft
 from drawbar_operator.lifecycle.model import Pod, Problem
+from drawbar_operator.lifecycle.silence import is_heard
 
 # Ranks that outlive SIGKILL for this long are stuck in the kernel, and their pod is replaced.
 _HALT_SECONDS = 60
@@ -56,7 +57,7 @@ def watch(draft: Draft, active: ActiveAttempt) -> None:
         grace = parse_duration(draft.spec.recovery.grace_period)
         if not fates & {"Pending", "Running"}:
             _end(draft, members, planned)
-        elif draft.now - active.stop.since > grace:
+        elif draft.now - max(active.stop.since, draft.world.listening_since) > grace:
             message = f"The ranks did not stop within {format_duration(grace)}, and are killed"
             draft.note("GracePeriodExceeded", message, warning=True)
             _end(draft, members, planned)
@@ -72,23 +73,27 @@ def watch(draft: Draft, active: ActiveAttempt) -> None:
 def _false_start(draft: Draft, active: ActiveAttempt) -> Cause | None:
     """A PerPod attempt begins before its pods do, and one of them may never start."""
     pods = [pod for pod in draft.members() if pod and not pod.leaving]
-    if active.revision != draft.revision or not casualties.unready(draft, pods):
+    if active.running or active.revision != draft.revision or not casualties.unready(draft, pods):
         return None
     failure = casualties.clear_away(draft, pods)
     unfit = next((pod for pod in pods if pod.id in draft.retired), None)
     if failure or unfit is None:
         return failure
-    return Cause("NotStarted", f"{where(unfit.index, unfit)} did not start", worker=unfit.index, node=unfit.node)
+    message = f"{where(unfit.index, unfit)} did not start"
+    return Cause("NotStarted", message, worker=unfit.index, node=unfit.node)
 
 
 def _halt(draft: Draft, since: float, members: list[Member], planned: Cause | None) -> None:
     """Hears every agent out before it names a cause: the first to report is often only a victim."""
     cause = first_cause(draft, members, planned)
     running = [member.pod for member in members if member.pod and member.fate == "Running"]
+    # A new operator has not yet heard from the agents whose ranks ran without it.
+    running += [m.pod for m in members if m.pod and m.fate == "Pending" and not is_heard(draft, m.pod)]
     certain = any(member.fate == "Lost" for member in members) or not draft.has_agents
     if running and not certain:
         if draft.now - max(since, draft.world.listening_since) <= _HALT_SECONDS:
             draft.hung = any(member.failure and member.failure.reason == "Hang" for member in members)
+            draft.warning = f"halting the ranks: {cause.message}"
             return
         draft.retire(*running)
     _end(draft, members, cause)

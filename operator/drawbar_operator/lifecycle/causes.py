@@ -13,7 +13,6 @@ from drawbar_operator.lifecycle.silence import dead_members
 Fate = Literal["Pending", "Running", "Succeeded", "Stopped", "Halted", "Failed", "Lost"]
 
 
-
 @dataclass(frozen=True)
 class Cause:
     reason: str
@@ -52,7 +51,7 @@ def _member(draft: Draft, index: int, pod: Pod | None, dead: set[str], stopping:
     report = draft.report_of(pod)
     if report and report.state not in ("Idle", "Running"):
         return Member(index, pod, report.state, report.failure)
-    if pod.exit and not pod.exit.vanished:
+    if pod.exit and not (pod.exit.vanished or pod.exit.rejected):
         if not draft.has_agents and (stopping or pod.leaving):
             return Member(index, pod, "Stopped")
         if pod.exit.code == 0 and not draft.has_agents:
@@ -104,7 +103,7 @@ def departure_cause(index: int, pod: Pod | None) -> Cause:
     if pod.disruption:
         message = f"{where(index, pod)} was told to leave: {pod.disruption.message}"
         cause = replace(cause, reason=pod.disruption.reason, message=message)
-    elif pod.exit and not (pod.deleting or pod.gone) and pod.exit.vanished:
+    elif pod.exit and not (pod.deleting or pod.gone) and (pod.exit.vanished or pod.exit.rejected):
         cause = replace(cause, reason="NodeLost", message=f"the container of {where(index, pod)} vanished")
     return replace(cause, node=pod.node)
 

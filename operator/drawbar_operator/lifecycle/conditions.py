@@ -1,5 +1,7 @@
 """Puts the job's state into words: the conditions, and the message that `kubectl get` shows."""
 
+from typing import Literal
+
 from drawbar_api.status import Condition
 from drawbar_api.units import format_time
 from drawbar_operator.lifecycle import stragglers
@@ -12,7 +14,10 @@ _TRAINING = Problem("Training", "")
 
 def printable(text: str) -> str:
     """One line that is safe on a terminal, since much of it comes from users' programs."""
-    line = " ".join("".join(c if c.isprintable() else " " for c in text[: 2 * _MAX_MESSAGE]).split())
+    line = text[: 2 * _MAX_MESSAGE]
+    if not line.isprintable():
+        line = "".join(c if c.isprintable() else " " for c in line)
+    line = " ".join(line.split())
     return line if len(line) <= _MAX_MESSAGE else line[: _MAX_MESSAGE - 1] + "…"
 
 
@@ -66,18 +71,21 @@ def _update_checkpointing(draft: Draft) -> str:
 
 
 def _set(draft: Draft, kind: str, holds: bool, why: Problem) -> None:
-    known = draft.status.condition(kind)
+    known, generation = draft.status.condition(kind), draft.job.metadata.generation
+    status: Literal["True", "False"] = "True" if holds else "False"
+    message = printable(why.message)
+    same = known if known and known.status == status else None
+    if same and (same.reason, same.message, same.observed_generation) == (why.reason, message, generation):
+        return
     condition = Condition(
         type=kind,
-        status="True" if holds else "False",
+        status=status,
         reason=why.reason,
-        message=printable(why.message),
-        last_transition_time=format_time(draft.now),
-        observed_generation=draft.job.metadata.generation,
+        message=message,
+        last_transition_time=same.last_transition_time if same else format_time(draft.now),
+        observed_generation=generation,
     )
     if known is None:
         draft.status.conditions.append(condition)
-        return
-    if known.status == condition.status:
-        condition.last_transition_time = known.last_transition_time
-    draft.status.conditions[draft.status.conditions.index(known)] = condition
+    else:
+        draft.status.conditions[draft.status.conditions.index(known)] = condition

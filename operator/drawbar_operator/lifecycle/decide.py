@@ -27,6 +27,8 @@ def decide(world: World) -> Decision:
         startup.work_towards_an_attempt(draft)
     if draft.status.finished:
         finish.wind_down(draft)
+    else:
+        _retire_remains(draft)
     goodput.update(draft)
     conditions.update(draft)
     _delete_retired(draft)
@@ -40,13 +42,19 @@ def _notice_edit(draft: Draft) -> None:
     status.observed_generation = draft.job.metadata.generation
     if status.phase == "Succeeded":
         return
-    control.consecutive_failures, control.not_before = 0, 0
+    control.consecutive_failures, control.not_before, control.edited_at = 0, 0, draft.now
     control.failed_on, control.suspect = [], None
     if status.phase == "Failed":
         status.completion_time = status.placement = control.interrupted_at = None
         draft.retire(*draft.pods.values())
         draft.enter("Queued", gang.AWAITING_PLACEMENT)
         draft.note("Revived", "The job was edited, and starts again")
+
+
+def _retire_remains(draft: Draft) -> None:
+    """The kubelet does not delete a pod that it evicts, nor one whose agent was signalled."""
+    members = draft.control.active.members if draft.control.active else ()
+    draft.retire(*(pod for pod in draft.pods.values() if pod.exit and pod.leaving and pod.id not in members))
 
 
 def _delete_retired(draft: Draft) -> None:

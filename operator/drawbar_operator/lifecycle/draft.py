@@ -49,6 +49,10 @@ class Draft:
         report = pod.report if pod else None
         return report if report and report.attempt == self.status.attempt > 0 else None
 
+    def fault_of(self, pod: Pod) -> str | None:
+        """Placement gives a job with no GPUs nodes whose GPUs are sick."""
+        return pod.node_fault if self.spec.workers.gpus_per_worker else None
+
     def retire(self, *pods: Pod) -> None:
         self.retired.update(pod.id for pod in pods if not pod.gone)
 

@@ -1,5 +1,6 @@
 """The failure budget, and the pause before trying again."""
 
+from drawbar_api import wire
 from drawbar_api.status import ActiveAttempt
 from drawbar_operator.lifecycle import nodes
 from drawbar_operator.lifecycle.causes import Cause
@@ -35,5 +36,16 @@ def forgive(draft: Draft) -> None:
 
 
 def forgive_after_long_run(draft: Draft, active: ActiveAttempt) -> None:
-    if active.running and draft.now - active.since > _HEALTHY_SECONDS:
+    """Time spent hung is not health, or a long timeout would restart a broken job for ever."""
+    if not active.running or draft.now - active.since <= _HEALTHY_SECONDS:
+        return
+    reports = [report for report in map(draft.report_of, draft.members()) if report]
+    counts_steps = draft.has_agents and (draft.status.progress or any(report.uses_run for report in reports))
+    if not counts_steps or any(_last_step(draft, r) - active.since > _HEALTHY_SECONDS for r in reports):
         forgive(draft)
+
+
+def _last_step(draft: Draft, report: wire.Report) -> float:
+    if report.progress is None or report.progress.step <= (report.resumed.step if report.resumed else 0):
+        return 0
+    return draft.now - report.progress.since_step

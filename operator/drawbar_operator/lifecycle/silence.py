@@ -4,6 +4,8 @@ Silence alone proves nothing, since the operator's own link may be what is broke
 witness: Kubernetes has lost the node too, or other agents are heard and their ranks are stuck.
 """
 
+import math
+
 from drawbar_operator.lifecycle.draft import Draft
 from drawbar_operator.lifecycle.model import Pod
 
@@ -15,7 +17,7 @@ def _silent_for(draft: Draft, pod: Pod) -> float:
     return draft.now - max(pod.heard_at, draft.world.listening_since)
 
 
-def _is_heard(draft: Draft, pod: Pod) -> bool:
+def is_heard(draft: Draft, pod: Pod) -> bool:
     return pod.connected and draft.now - pod.heard_at < draft.world.timings.silence / 3
 
 
@@ -23,14 +25,24 @@ def dead_members(draft: Draft, members: list[Pod]) -> set[str]:
     if not draft.has_agents:
         return {pod.id for pod in members if not pod.node_ready}
     silent = [pod for pod in members if _silent_for(draft, pod) > draft.world.timings.silence]
-    witnesses = [pod for pod in members if _is_heard(draft, pod)] if silent else []
+    witnesses = [pod for pod in members if is_heard(draft, pod)] if silent else []
     stuck = bool(witnesses) and all(_is_stuck(draft, pod) for pod in witnesses)
-    return {pod.id for pod in silent if stuck or not pod.node_ready}
+    # A node that is cut off from the control plane alone goes on training.
+    stepped = min((_since_step(draft, pod) for pod in witnesses), default=math.inf)
+    margin = draft.world.timings.silence
+    lost = [pod for pod in silent if not pod.node_ready and _silent_for(draft, pod) - stepped < margin]
+    return {pod.id for pod in (silent if stuck else lost)}
+
+
+def _since_step(draft: Draft, pod: Pod) -> float:
+    report = draft.report_of(pod)
+    progress = report.progress if report and report.state == "Running" else None
+    return progress.since_step if progress else math.inf
 
 
 def dead_idlers(draft: Draft, idlers: list[Pod]) -> list[Pod]:
     """Among pods with no ranks to lose. One that was never heard may just be starting."""
-    others_are_heard = any(_is_heard(draft, pod) for pod in draft.pods.values())
+    others_are_heard = any(is_heard(draft, pod) for pod in draft.pods.values())
 
     def is_dead(pod: Pod) -> bool:
         if pod.report is None:

@@ -15,6 +15,7 @@ def begin_if_due(draft: Draft, active: ActiveAttempt, members: list[Member], bro
     """A pod that is leaving explains a broken attempt. The job's own wishes can wait for a whole one."""
     present = [(member.index, member.pod) for member in members if member.pod and member.fate != "Succeeded"]
     everyone = [pod for pod in draft.members() if pod]
+    edited, blocker = active.revision != draft.revision, draft.world.blocker
     if leaving := next(((index, pod) for index, pod in present if pod.leaving), None):
         begin(draft, active, departure_cause(*leaving))
     elif broken:
@@ -23,18 +24,17 @@ def begin_if_due(draft: Draft, active: ActiveAttempt, members: list[Member], bro
         begin(draft, active, Cause("Suspended", "the job was suspended"), everyone)
     elif deadline := finish.passed_deadline(draft):
         begin(draft, active, Cause(deadline.reason, deadline.message))
-    elif active.revision != draft.revision:
-        if blocker := draft.world.blocker:
-            draft.warning = f"the last edit is not applied: {blocker.message}"
-        else:
-            begin(draft, active, Cause("Edited", "the spec was edited"))
-    elif sick := next(((index, pod) for index, pod in present if pod.node_fault), None):
+    elif edited and not blocker:
+        begin(draft, active, Cause("Edited", "the spec was edited"))
+    elif sick := next(((index, pod) for index, pod in present if draft.fault_of(pod)), None):
         index, pod = sick
         message = f"the node of {where(index, pod)} reports {pod.node_fault}"
         begin(draft, active, Cause("UnhealthyNode", message, worker=index, node=pod.node), [pod])
     elif stopped := next((member for member in members if member.fate == "Stopped"), None):
         message = f"the ranks of {where(stopped.index, stopped.pod)} were sent SIGTERM"
         begin(draft, active, Cause("Terminated", message, worker=stopped.index))
+    elif edited and blocker:
+        draft.warning = f"the last edit is not applied: {blocker.message}"
 
 
 def begin(draft: Draft, active: ActiveAttempt, cause: Cause, give_up: Iterable[Pod] = ()) -> None:

@@ -1,12 +1,14 @@
 """Kubernetes, as far as the lifecycle can tell: objects, a scheduler, and kubelets."""
 
 from dataclasses import replace
+from math import inf
 
 from drawbar_api import wire
 from drawbar_api.job import parse_job
 from drawbar_operator.lifecycle import Create, Delete, Exit, Pod, Problem, Relabel, Ungate
 from drawbar_operator.placement import read_node
 from drawbar_operator.revisions import pod_revision
+from tests.lifecycle.simulation import changed
 from tests.lifecycle.simulation.workers import Training, Worker
 
 
@@ -71,17 +73,17 @@ class Cluster:
                 pod = Pod(f"p{self._serial}", name, index, node, revision, self.now, "", True, False, False)
                 job.workers[name] = Worker(pod, gang)
             case Ungate():
-                worker.pod = replace(worker.pod, gated=False)
+                worker.pod = changed(worker.pod, gated=False)
             case Relabel(_, index):
-                worker.pod = replace(worker.pod, index=index)
+                worker.pod = changed(worker.pod, index=index)
             case Delete(_, grace):
                 self.delete(worker, grace)
 
     def delete(self, worker, grace, disruption=None):
         pod = worker.pod
         gone = pod.gone or grace == 0 or not pod.bound or pod.finished
-        worker.pod = replace(pod, deleting=True, gone=gone, disruption=disruption or pod.disruption)
-        worker.gone_by = min(worker.gone_by or float("inf"), self.now + grace)
+        worker.pod = changed(pod, deleting=True, gone=gone, disruption=disruption or pod.disruption)
+        worker.gone_by = min(worker.gone_by or inf, self.now + grace)
 
     def occupants(self, node):
         pods = [worker.pod for job in self.jobs for worker in job.present()]
@@ -103,36 +105,42 @@ class Cluster:
                 self.nodes[node] = replace(self.nodes[node], ready=False)
         for job in self.jobs:
             for worker in job.workers.values():
+                if worker.pod.gone and not worker.alive:
+                    continue
                 if worker.pod.node not in self.dead_since and self.random.random() < 0.85:
                     self._run_kubelet(job, worker)
             job.training.advance(list(job.workers.values()), self.now, self.random)
 
     def _run_kubelet(self, job, worker):
         pod, has_agent = worker.pod, job.stored.spec.launch == "PerRank"
-        if pod.deleting:
+        if pod.deleting or (pod.disruption and not pod.finished):
             worker.say(terminating=True)
-            if worker.alive and (not worker.running or self.now >= worker.gone_by):
+            if worker.alive and (not worker.running or self.now >= (worker.gone_by or inf)):
                 worker.outbox.append(worker.report)
                 worker.exit(143, self.now)
+            elif not worker.alive and pod.deleting:
+                worker.pod = changed(pod, gone=True)
             elif not worker.alive:
-                worker.pod = replace(pod, gone=True)
+                worker.exit(143, self.now)
         elif pod.gated or pod.finished:
             return
         elif not pod.started:
             self._start(worker, has_agent)
         elif not worker.alive:
-            worker.pod = replace(pod, exit=Exit(255, "Unknown"), finished=True)
+            worker.pod = changed(pod, exit=Exit(255, "Unknown"), finished=True)
         elif not has_agent and not worker.running:
             worker.exit(0 if worker.report.state == "Succeeded" else 1, self.now)
 
     def _start(self, worker, has_agent):
         pod = worker.pod
-        if pod.node in self.foreign or any(other.bound and other != pod for other in self.occupants(pod.node)):
-            worker.pod = replace(pod, waiting=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))
+        if pod.node in self.foreign or any(
+            other.bound and other != pod for other in self.occupants(pod.node)
+        ):
+            worker.pod = changed(pod, waiting=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))
         elif pod.node in self.rejecting:
             refusal = Exit(None, "UnexpectedAdmissionError", "no healthy devices", rejected=True)
-            worker.pod = replace(pod, bound=True, waiting=None, exit=refusal, finished=True)
+            worker.pod = changed(pod, bound=True, waiting=None, exit=refusal, finished=True)
         else:
-            worker.pod, worker.alive = replace(pod, bound=True, started=True, waiting=None, ip=pod.id), True
+            worker.pod, worker.alive = changed(pod, bound=True, started=True, waiting=None, ip=pod.id), True
             if not has_agent:
                 worker.start(wire.Attempt(worker.gang[0], pod.index, worker.gang[1], "", 0), self.now)

@@ -1,10 +1,9 @@
 """The operator's loops without their I/O. A restart is a new one of these, with nothing remembered."""
 
-from dataclasses import replace
-
 from drawbar_api.status import PlacementStatus
 from drawbar_operator.lifecycle import Offer, Timings, World, decide, is_urgent, new_pods
 from drawbar_operator.placement import Demand, Grant, Usage, read_request, schedule
+from tests.lifecycle.simulation import changed
 
 TIMINGS = Timings(silence=15, grow_after=4)
 GPUS = {"nvidia.com/gpu": 2}
@@ -16,7 +15,7 @@ class Operator:
         self.cluster, self.promises, self.random = cluster, promises, cluster.random
         self.since = cluster.now
         self.statuses, self.needs, self.offers, self.heard, self.directives = {}, {}, {}, {}, {}
-        self.requests = {}
+        self.requests, self.last_seen = {}, None
         # It never sees the pods that went before it started.
         workers = [worker for job in cluster.jobs for worker in job.workers.values()]
         self.forgotten = {worker.pod.id for worker in workers if worker.pod.gone}
@@ -54,7 +53,7 @@ class Operator:
         # A node that loses power closes no connection.
         connected = report is not None and not worker.pod.finished
         link = {"report": report, "heard_at": heard_at, "connected": connected}
-        return replace(worker.pod, node_ready=node.ready, node_fault=node.fault, **link)
+        return changed(worker.pod, node_ready=node.ready, node_fault=node.fault, **link)
 
     def _pass(self, job):
         status = self.statuses.get(job.name, job.stored.status)
@@ -65,6 +64,7 @@ class Operator:
         granted = offer and isinstance(offer.outcome, Grant)
         if granted:
             del self.offers[job.name]
+            self.last_seen = None
         current = job.stored.model_copy(update={"status": status})
         decision = decide(World(current, pods, self.cluster.now, self.since, offer, timings=TIMINGS))
         if is_urgent(job.stored.status, decision.status):
@@ -90,10 +90,18 @@ class Operator:
             self.requests[key] = read_request(job.stored.spec, POD, avoid=need.avoid)
         return self.requests[key]
 
+    def _room_or_needs_changed(self):
+        """Placement is a pure function, so the same question would get the same offers."""
+        cluster = self.cluster
+        pods = [(w.pod, w.gone_by and cluster.now) for job in cluster.jobs for w in job.present()]
+        seen = pods, dict(cluster.nodes), set(cluster.foreign), dict(self.needs)
+        seen, self.last_seen = self.last_seen, seen
+        return seen != self.last_seen
+
     def _place(self):
         cluster = self.cluster
         asking = [(job, need) for job in cluster.jobs if (need := self.needs.get(job.name))]
-        if not asking:
+        if not asking or not self._room_or_needs_changed():
             return False
         room = dict(self._request(*asking[0]).worker.resources)
         usage = [Usage("default", f"foreign-{node}", node, room) for node in sorted(cluster.foreign)]
@@ -108,15 +116,15 @@ class Operator:
             Demand(job.name, job.name, self._request(job, need), job.priority, 0, True, *_holdings(need))
             for job, need in asking
         ]
-        outcomes, changed = schedule(demands, cluster.nodes.values(), usage, cluster.now), False
+        outcomes, news = schedule(demands, cluster.nodes.values(), usage, cluster.now), False
         for job, need in asking:
             outcome, known = outcomes.get(job.name), self.offers.get(job.name)
             if known is None or (known.need, known.outcome) != (need, outcome):
                 size = len(outcome.workers if isinstance(outcome, Grant) else need.workers)
                 serial = f"{self.random.getrandbits(32):x}"
                 self.offers[job.name] = Offer(need, outcome, PlacementStatus(workers=size), serial)
-                changed = True
-        return changed
+                news = True
+        return news
 
 
 def _holdings(need):

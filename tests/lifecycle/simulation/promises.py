@@ -9,15 +9,19 @@ class Promises:
     def __init__(self, cluster):
         self.cluster = cluster
         self.lineups = {}
+        self.events = set()
 
     def check_decision(self, job, pods, decision):
         status, stored = decision.status, job.stored.status
+        self.events.update(event.reason for event in decision.events)
         if status.phase not in ("Running", "Succeeded"):
             assert status.message, "a job that is not training says why"
         by_id = {pod.id: pod for pod in pods}
         told = {id: directive.attempt for id, directive in decision.directives.items() if directive.attempt}
         if told:
-            assert {attempt.number for attempt in told.values()} == {stored.attempt}, "stored before it is acted on"
+            assert {attempt.number for attempt in told.values()} == {stored.attempt}, (
+                "stored before it is acted on"
+            )
             if (job.name, stored.attempt) not in self.lineups:
                 self._check_gang(job.stored.spec, [by_id[id] for id in told])
             assert self.lineups.setdefault((job.name, stored.attempt), told) == told, "one lineup per attempt"

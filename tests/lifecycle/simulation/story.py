@@ -12,7 +12,8 @@ from tests.lifecycle.simulation.promises import Promises
 from tests.lifecycle.simulation.workers import TOTAL_STEPS
 
 HARMLESS = ("restart_operator", "operator_outage", "flaky_api", "request_checkpoint")
-PLANNED = ("delete_pod", "delete_all_pods", "evict", "edit", "resize", "suspend", "sicken_node", "preempt")
+MAINTENANCE = ("delete_pod", "delete_all_pods", "evict", "node_pressure", "sicken_node")
+PLANNED = (*MAINTENANCE, "edit", "resize", "suspend", "preempt")
 OBSTACLES = ("foreign_pod", "reject_pods")
 LOSSES = ("destroy_pod", "power_off")
 OWN_FAULTS = ("kill_rank", "kill_agent", "hang")
@@ -28,7 +29,7 @@ def _spec(random, count):
         "workers": workers | random.choice([{}, {"min": 1}]),
         "placement": random.choice([{}, {"nvlink": "Required", "within": "rack"}]),
         "checkpoint": {"claimName": "checkpoints"},
-        "recovery": {"maxConsecutiveFailures": 20},
+        "recovery": {"maxConsecutiveFailures": 20, "gracePeriod": "40s"},
     }
 
 
@@ -113,6 +114,11 @@ class Story:
 
     def evict(self):
         self.delete_pod(disruption=Problem("Evicted", "the node is being drained"))
+
+    def node_pressure(self):
+        """The kubelet ends the pod, and nobody deletes it."""
+        for worker in self._some([worker for worker in self.job.present() if worker.alive]):
+            worker.pod = replace(worker.pod, disruption=Problem("Evicted", "the node is low on memory"))
 
     def destroy_pod(self):
         self.delete_pod(grace=0)

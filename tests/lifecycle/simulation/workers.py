@@ -1,10 +1,11 @@
 """Pods with their agents, and the training that they do together."""
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from drawbar_api import wire
 from drawbar_operator.lifecycle import Exit, Pod
+from tests.lifecycle.simulation import changed
 
 TOTAL_STEPS = 12
 
@@ -28,26 +29,31 @@ class Worker:
         return self.alive and self.report.state == "Running"
 
     def say(self, **changes):
-        self.report = replace(self.report, **changes)
+        self.report = changed(self.report, **changes)
 
     def fail(self, now, reason="ExitCode", secondary=False):
-        self.say(state="Failed", failure=wire.Failure(reason, "it broke", now, exit_code=1, secondary=secondary))
+        self.say(
+            state="Failed", failure=wire.Failure(reason, "it broke", now, exit_code=1, secondary=secondary)
+        )
 
     def exit(self, code, now):
         self.alive = False
-        self.pod = replace(self.pod, exit=Exit(code, "Error", time=now), finished=True)
+        self.pod = changed(self.pod, exit=Exit(code, "Error", time=now), finished=True)
 
     def start(self, attempt, now):
         self.attempt, self.hung, self.stepped_at = attempt, False, now
         kept = self.report
-        self.report = wire.Report(attempt.number, "Running", kept.prepared, 1, kept.terminating, uses_run=True)
+        self.report = wire.Report(
+            attempt.number, "Running", kept.prepared, 1, kept.terminating, uses_run=True
+        )
 
     def obey(self, directive, now):
         self.directive = directive
         if directive.exit is not None:
             self.exit(directive.exit, now)
             return
-        self.say(prepared=directive.program.revision)
+        if self.report.prepared != directive.program.revision:
+            self.say(prepared=directive.program.revision)
         wanted = directive.attempt
         if self.running and (wanted is None or wanted.number > self.report.attempt):
             self.say(state="Halted")
@@ -89,7 +95,7 @@ class Training:
             elif now - worker.stepped_at > 100:
                 worker.fail(now, "Hang", secondary=not worker.hung)
             elif worker.report.progress:
-                worker.say(progress=replace(worker.report.progress, since_step=now - worker.stepped_at))
+                worker.say(progress=changed(worker.report.progress, since_step=now - worker.stepped_at))
 
     def _step(self, number, running, now):
         changes = {}
