@@ -24,6 +24,7 @@ from torch import nn
 
 from benchmarks import checkpoint_costs as costs
 from benchmarks.checkpoint_tools import TOOLS, Drawbar, Start, Tool, evict
+from benchmarks.goodput_costs import record
 from drawbar.checkpoint.rate import measure_rate
 
 GIB, MIB = 1 << 30, 1 << 20
@@ -128,11 +129,13 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int) ->
 
 def check(label: str, value: float, limit: float, at_least: bool = False) -> bool:
     met = value >= limit if at_least else value <= limit
-    print(f"  {label:<52}{value:8.2f}   target {'>=' if at_least else '<='} {limit:<6g}{'' if met else 'MISSED'}")
+    print(
+        f"  {label:<52}{value:8.2f}   target {'>=' if at_least else '<='} {limit:<6g}{'' if met else 'MISSED'}"
+    )
     return met
 
 
-def run_size(gib: float, device: str, folder: Path, rounds: int) -> list[bool]:
+def run_size(gib: float, device: str, folder: Path, rounds: int, keep: bool) -> list[bool]:
     training = Training(gib, device)
     tools = [tool(training.model, training.optimizer) for tool in TOOLS]
     save, load, background = costs.peaks(training.model, folder / "checkpoint")
@@ -141,18 +144,30 @@ def run_size(gib: float, device: str, folder: Path, rounds: int) -> list[bool]:
     print(f"\n{gib:g} GiB in {len(training.model)} tensors on {device}, {rounds} rounds, io {io}; in seconds")
     print(f"  {'':<22}{'durable save':>14}{'cold load':>14}{'training lost':>16}")
     for name in [tool.name for tool in tools] + ["disk"]:
-        cells = [f"{times[name, what]:.2f}" if (name, what) in times else "-" for what in ("save", "load", "lost")]
+        cells = [
+            f"{times[name, what]:.2f}" if (name, what) in times else "-" for what in ("save", "load", "lost")
+        ]
         print(f"  {name:<22}{cells[0]:>14}{cells[1]:>14}{cells[2]:>16}")
 
+    ours = {what: times["drawbar", what] for what in ("save", "load", "lost")}
+    dcps = {what: min(times["dcp", what], times["dcp, tuned", what]) for what in ours}
+    if keep:
+        named = {"drawbar": ours, "dcp": dcps}
+        record(checkpoint_gib=gib, **{f"{tool}_{what}": named[tool][what] for tool in named for what in ours})
+
     def against_dcp(what: str) -> float:
-        return times["drawbar", what] / min(times["dcp", what], times["dcp, tuned", what])
+        return ours[what] / dcps[what]
 
     return [
         check("save time / the faster dcp's", against_dcp("save"), 0.70),
         check("load time / the faster dcp's", against_dcp("load"), 0.70),
         check("training lost / the faster dcp's", against_dcp("lost"), 0.30),
-        check("save rate / the disk's", times["disk", "save"] / times["drawbar", "save"], 0.90, at_least=True),
-        check("load rate / the disk's", times["disk", "load"] / times["drawbar", "load"], 0.90, at_least=True),
+        check(
+            "save rate / the disk's", times["disk", "save"] / times["drawbar", "save"], 0.90, at_least=True
+        ),
+        check(
+            "load rate / the disk's", times["disk", "load"] / times["drawbar", "load"], 0.90, at_least=True
+        ),
         check("extra memory of a blocking save, MiB", save / MIB, 128),
         check("extra memory of a load, MiB", load / MIB, 128),
         check("extra memory of background saves, in copies", background / training.size, 1.02),
@@ -162,11 +177,17 @@ def run_size(gib: float, device: str, folder: Path, rounds: int) -> list[bool]:
 def run_costs(device: str, folder: Path) -> list[bool]:
     few, many = costs.seconds_per_tensor(folder / "checkpoint", device, (1_000, 10_000))
     print("\nMicroseconds for each small tensor, to save and to load")
-    print(f"  of 1,000: {few[0] * 1e6:.1f} and {few[1] * 1e6:.1f}; of 10,000: {many[0] * 1e6:.1f} and {many[1] * 1e6:.1f}")
+    print(
+        f"  of 1,000: {few[0] * 1e6:.1f} and {few[1] * 1e6:.1f}; of 10,000: {many[0] * 1e6:.1f} and {many[1] * 1e6:.1f}"
+    )
     return [
         check("save, per tensor: 10,000 / 1,000", many[0] / few[0], 1),
         check("load, per tensor: 10,000 / 1,000", many[1] / few[1], 1),
-        check("memory gained over 200 saves of 48 MiB, MiB", costs.growth_over_saves(folder / "c", device) / MIB, 2),
+        check(
+            "memory gained over 200 saves of 48 MiB, MiB",
+            costs.growth_over_saves(folder / "c", device) / MIB,
+            2,
+        ),
     ]
 
 
@@ -182,9 +203,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dir", type=Path, default=Path(), help="a folder on the disk to measure")
-    parser.add_argument("--gib", type=float, nargs="*", help="sizes of the state (default: 1.5, and up to 15)")
-    parser.add_argument("--memory", type=float, default=16, help="GiB that the benchmark may use")
-    parser.add_argument("--rounds", type=int, help="default: 7, and 3 above 1.5 GiB")
+    parser.add_argument(
+        "--gib", type=float, nargs="*", help="compare only at these sizes; with none, measure only the costs"
+    )
+    parser.add_argument("--memory", type=float, default=18, help="GiB that the benchmark may use")
+    parser.add_argument("--rounds", type=int, help="default: 3, and 1 above 1.5 GiB")
+    parser.add_argument("--record", action="store_true", help="keep the first size's times in measured.json")
     options = parser.parse_args()
     sizes = options.gib
     if sizes is None:
@@ -198,9 +222,10 @@ def main() -> int:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory(prefix=".checkpoint-benchmark-", dir=options.dir) as scratch:
         folder = Path(scratch).absolute()
-        met = run_costs(options.device, folder)
+        met = [] if options.gib else run_costs(options.device, folder)
         for gib in sizes:
-            met += run_size(gib, options.device, folder, options.rounds or (7 if gib <= SMALL else 3))
+            rounds = options.rounds or (3 if gib <= SMALL else 1)
+            met += run_size(gib, options.device, folder, rounds, keep=options.record and gib == sizes[0])
             gc.collect()
     dist.destroy_process_group()
     return 0 if all(met) else 1

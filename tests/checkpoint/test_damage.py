@@ -151,7 +151,7 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(copy, name):
 
     rewrite(copy, point_elsewhere)
     for read in (verify, lambda path: load({}, path), lambda path: read_per_rank(path, "big")):
-        with pytest.raises(Damaged, match="does not stay inside|is a link|not a regular file"):
+        with pytest.raises(Damaged, match=r"does not stay inside|is a link|not a regular file"):
             read(copy)
 
 

@@ -1,6 +1,7 @@
 """Real kills, and saves that fail on some ranks only."""
 
 import errno
+import functools
 import itertools
 import os
 import resource
@@ -42,14 +43,14 @@ def step_in(path):
 
 def before_each_change(act):
     """Calls `act(name, arguments)` before each call that can change the file system."""
+
+    def call(name, real, *arguments, **options):
+        if name != "open" or arguments[1] & os.O_CREAT:
+            act(name, arguments)
+        return real(*arguments, **options)
+
     for name in CHANGES:
-
-        def call(*arguments, name=name, real=getattr(os, name), **options):
-            if name != "open" or arguments[1] & os.O_CREAT:
-                act(name, arguments)
-            return real(*arguments, **options)
-
-        setattr(os, name, call)
+        setattr(os, name, functools.partial(call, name, getattr(os, name)))
     sys.addaudithook(lambda event, args: event == "open" and args[1] == "x" and act(event, args))
 
 
@@ -192,6 +193,6 @@ def test_a_file_system_that_refuses_direct_transfers_gets_buffered_ones(tmp_path
 def test_a_save_overwrites_nothing_that_is_not_a_checkpoint(tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     for path in (tmp_path, tmp_path / "manifest.json"):
-        with pytest.raises(StorageError, match="is not Drawbar's|is a file"):
+        with pytest.raises(StorageError, match=r"is not Drawbar's|is a file"):
             save(numbered(1), path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]

@@ -1,4 +1,4 @@
-"""`format-1/` was written by three ranks of release 0.1. Every later release must load it: never rewrite it."""
+"""`format-1/` is from three ranks of release 0.1. Every later release must load it: never rewrite it."""
 
 from collections import OrderedDict, deque
 from pathlib import Path

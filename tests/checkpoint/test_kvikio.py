@@ -118,7 +118,7 @@ def test_required_gds_fails_with_the_cause_and_preferred_says_what_it_used(tmp_p
 
 
 def with_a_pretended_gpu(kvikio, folder):
-    """The CPU stands for a GPU, and kvikio's POSIX mode for GDS: this tests the choices, not the transfers."""
+    """The CPU stands for a GPU, and kvikio's POSIX mode for GDS: only the choices are tested."""
     activate(*kvikio)
     patch, real_file = pytest.MonkeyPatch().setattr, gds.kvikio_file
     spare, trials = [0], []

@@ -21,6 +21,9 @@ MIB = 1 << 20
 def peaks(folder, device):
     state = {"dense": torch.ones(32 * MIB, device=device), "strided": torch.ones(4096, 8192, device=device).T}
     with Checkpointer(gds="Ignored") as checkpointer:
+        # What is loaded at first use, such as CUDA's kernels, is not a buffer.
+        checkpointer.save({"t": state["strided"][:9]}, folder / "warm")
+    with Checkpointer(gds="Ignored") as checkpointer:
         save = extra_memory(lambda: checkpointer.save(state, folder / "c"))
     with Checkpointer(gds="Ignored") as checkpointer:
         load = extra_memory(lambda: checkpointer.load(state, folder / "c"))

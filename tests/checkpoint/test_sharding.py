@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from drawbar.checkpoint import (
     Checkpointer,
@@ -243,3 +244,40 @@ def test_pipeline_stages_factored_state_and_saves_by_one_rank_alone(tmp_path):
     assert frozen(whole.state_dict()) == frozen(nn.ModuleDict({**stage(0, 0), **stage(1, 1)}).state_dict())
     assert read_manifest(tmp_path / "alone").world_size == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "factored", "pipeline"]
+
+
+def layers(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(6, 10), nn.Linear(10, 7))
+
+
+def with_tensor_parallelism(path):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    model, fresh = layers(0), layers(1)
+    for each in (model, fresh):
+        parallelize_module(each, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        fully_shard(each, mesh=mesh["data"])
+    save({"model": model}, path)
+    load({"model": fresh}, path)
+    assert frozen(fresh.state_dict()) == frozen(layers(0).state_dict())
+
+
+def test_fsdp2_over_tensor_parallelism_loads_as_it_was_and_whole(tmp_path):
+    run_ranks(4, with_tensor_parallelism, tmp_path / "c")
+    load({"model": (whole := layers(1))}, tmp_path / "c")
+    assert frozen(whole.state_dict()) == frozen(layers(0).state_dict())
+
+
+def reshard_on(device, path):
+    mesh, whole = init_device_mesh(device, (2,)), torch.arange(35.0, dtype=torch.bfloat16).view(5, 7)
+    rows, columns, expected = (
+        distribute_tensor(tensor, mesh, [Shard(dim)], src_data_rank=None)
+        for tensor, dim in ((whole, 0), (torch.zeros_like(whole), 1), (whole, 1))
+    )
+    async_save({"t": rows}, path).result()
+    load({"t": columns}, path)
+    assert torch.equal(columns.to_local(), expected.to_local())
+
+
+def test_bfloat16_shards_change_dimension_on_the_device(tmp_path, device):
+    run_ranks(2, reshard_on, device, tmp_path / "c")

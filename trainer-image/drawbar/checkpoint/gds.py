@@ -100,7 +100,7 @@ def _open_driver() -> str:
         # cuFile goes on to advise turning the fallback on.
         return str(error).partition(". Set allow_compat_mode")[0]
     if may_fall_back:
-        return "cuFile may still fall back to a copy through the host: set allow_compat_mode to false in cufile.json"
+        return "cuFile may still copy through the host: set allow_compat_mode to false in cufile.json"
     # kvikio sends transfers below this size through the host in every mode.
     kvikio.defaults.set("gds_threshold", disk.ALIGNMENT)
     return ""

@@ -17,7 +17,7 @@ from drawbar.checkpoint.values import KeyPath, StoredBytes, StoredTensor, dotted
 
 class Targets:
     def __init__(self, records: Mapping[str, TensorRecord], room: int | None = None) -> None:
-        """`room` is how much may be allocated for what has no tensor yet: by default, the machine's memory."""
+        """`room` is what may be allocated for new tensors: by default, the machine's memory."""
         self.requests: list[Request] = []
         self.locate = Locator()
         self._records = records
