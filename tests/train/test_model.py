@@ -124,6 +124,29 @@ def test_recomputing_changes_nothing_and_bf16_changes_little(talk):
         assert mixed != plain and mixed == pytest.approx(plain, rel=0.01)
 
 
+def _learn_compiled(spec, cache):
+    graphs = []
+
+    def backend(graph, _):
+        """Inductor's code generation would take minutes. The tracing is real."""
+        graphs.append(graph)
+        return graph.forward
+
+    with torch.compiler.set_stance(force_backend=backend):
+        return *_learn(spec, cache, find_ranks()), len(graphs)
+
+
+def test_compiled_blocks_keep_their_names_and_losses_and_share_their_graphs(tmp_path):
+    changes = {"model": {"config": LLAMA | {"num_hidden_layers": 6}}, "sharding": "Full", "steps": 2}
+    first, losses = _learn(train_spec(**changes), tmp_path, ALONE)
+    weights, compiled, graphs = run_ranks(2, _learn_compiled, train_spec(**changes, compile=True), tmp_path)[
+        0
+    ]
+    assert weights.keys() == first.keys()
+    assert compiled == pytest.approx(losses, rel=1e-5)
+    assert 0 < graphs < 6
+
+
 def test_activation_checkpointing_keeps_less_for_the_backward_pass(corpus):
     def kept(recompute):
         spec, model = train_spec(activationCheckpointing=recompute), build_skeleton(new_config(LLAMA, corpus))
