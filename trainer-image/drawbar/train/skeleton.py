@@ -13,7 +13,7 @@ from drawbar.train.config import blaming_the_model
 def build_skeleton(config: Any) -> Any:
     """Parameters are on the meta device. Buffers are real: no checkpoint holds the rotary frequencies."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with blaming_the_model(), nn.modules.module.register_module_parameter_registration_hook(to_meta):

@@ -90,14 +90,14 @@ def _weight_files(folder: Path) -> list[Path]:
 def _read_shards(model: Any, files: list[Path]) -> bool:
     """False, with nothing read, unless the files hold every tensor under the model's own names and shapes."""
     with contextlib.ExitStack() as stack:
-        stored = {}
+        stored: dict[str, tuple[Path, str, list[int]]] = {}
         for path in files:
             with blaming_the_model():
                 file = stack.enter_context(safe_open(path, "pt"))
             stored |= {name: (path, name, file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     state = model.state_dict(keep_vars=True)
     # By identity, since a tied weight is stored under only one of its names.
-    sources = {}
+    sources: dict[int, tuple[torch.Tensor, Path, str]] = {}
     for name, tensor in state.items():
         source = stored.get(name) or stored.get(name.removeprefix(f"{model.base_model_prefix}."))
         if source and source[2] == list(tensor.shape):
@@ -114,9 +114,10 @@ def _read_shards(model: Any, files: list[Path]) -> bool:
 
 def _convert(model: Any, folder: Path, out: Path) -> None:
     with blaming_the_model():
-        whole, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, config=model.config, dtype="auto", use_safetensors=True, output_loading_info=True
         )
+    whole, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise bad_model(f"the weights in {folder} lack {len(missing)} tensors, such as {missing[0]}")
     for index, (name, tensor) in enumerate(whole.state_dict().items()):
