@@ -270,3 +270,17 @@ def one_rank_lingers(root):
 def test_an_agent_can_tell_who_is_stuck_and_that_a_peers_slow_save_is_no_hang(tmp_path):
     waiting, lingering = run_ranks(2, one_rank_lingers, tmp_path)
     assert waiting == lingering
+
+
+def count_after_saves(root):
+    training = Training(ddp)
+    with Agent(checkpointing(root, every_steps=1)) as agent, drawbar.Run(**training.state) as run:
+        for _ in run.steps(3):
+            training.step()
+    return agent.state.collectives
+
+
+def test_saves_do_not_make_one_rank_seem_ahead_of_the_others(tmp_path):
+    first, *others = run_ranks(3, count_after_saves, tmp_path)
+    assert others == [first, first]
+    assert first > 3

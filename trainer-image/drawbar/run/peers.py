@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # A slow save must not trip a timeout. A dead peer is noticed at once, and agents judge hangs.
 _TIMEOUT = datetime.timedelta(hours=6)
+_OURS = "drawbar"
 
 
 class Peers:
@@ -26,11 +27,15 @@ class Peers:
             dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self.group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+        self.group: Any = None
+        if self.size > 1:
+            self.group = dist.new_group(backend="gloo", timeout=_TIMEOUT, group_desc=_OURS)
+        self._entered = 0
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.group is not None:
+            self._entered += 1
             dist.all_gather_object(values, value, group=self.group)
         return values
 
@@ -45,11 +50,22 @@ class Peers:
             except Exception as error:
                 outcome = [(None, error)]
         own = outcome[0]
+        self._entered += 1
         dist.broadcast_object_list(outcome, group=self.group, group_src=0)
         result, failure = own or outcome[0]
         if failure is not None:
             raise failure
         return cast(T, result)
+
+    def collectives_entered(self) -> int | None:
+        """Over all of this rank's groups, by counters that torch does not promise to keep."""
+        try:
+            groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+            # Those counters include a save's messages, of which rank 0 sends far more than the others.
+            theirs = [group._get_sequence_number_for_group() for group in groups if group.group_desc != _OURS]
+        except (AttributeError, RuntimeError):
+            return None
+        return self._entered + sum(theirs) if groups else None
 
     def open_store(self) -> Store:
         """A connection of its own, since the training thread may block on the default one."""
@@ -67,12 +83,3 @@ class Peers:
         if self.group is not None:
             dist.destroy_process_group(self.group)
             self.group = None
-
-
-def collectives_entered() -> int | None:
-    """Over all of this rank's groups, by counters that torch does not promise to keep."""
-    try:
-        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-        return sum(group._get_sequence_number_for_group() for group in groups) if groups else None
-    except (AttributeError, RuntimeError):
-        return None

@@ -18,7 +18,7 @@ from drawbar.run.boundary import Boundary
 from drawbar.run.compute import ComputeClock
 from drawbar.run.generators import Generators
 from drawbar.run.meter import Meter, Number
-from drawbar.run.peers import Peers, collectives_entered
+from drawbar.run.peers import Peers
 from drawbar.run.record import KEY
 from drawbar.run.restore import Restored
 from drawbar.run.settings import Settings, from_arguments
@@ -218,7 +218,8 @@ class Run:
 
     def _publish(self) -> None:
         progress = self._agent.state.progress and self._meter.progress(self._clock.seconds)
-        self._agent.update(collectives=collectives_entered(), **({"progress": progress} if progress else {}))
+        collectives = self._peers.collectives_entered()
+        self._agent.update(collectives=collectives, **({"progress": progress} if progress else {}))
 
     def _leave_if(self, stop: bool) -> None:
         if stop:
