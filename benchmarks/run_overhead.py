@@ -2,11 +2,12 @@
 
 Two DDP ranks, each with an agent's socket, take turns between a plain loop and the same loop under `Run`.
 A step is a small real forward, backward and update, padded with a sleep, as the host thread of a GPU job
-mostly waits. Whatever `Run` does in the background is charged too, as CPU time.
+mostly waits. The CPU time includes what `Run` does in the background.
 """
 
+import contextlib
 import datetime
-import itertools
+import io
 import multiprocessing
 import os
 import socket
@@ -26,20 +27,18 @@ import drawbar
 from drawbar import link
 from drawbar_api import wire
 
-RANKS, ROUNDS, STEPS = 2, 12, 20
+RANKS, ROUNDS, STEPS = 2, 12, 21
 STEP_SECONDS = 0.05
 TARGET = 0.01
 
 
 def timed(steps, train):
-    """The median step's seconds, and the process's CPU seconds per step."""
-    ends, cpu = [time.perf_counter()], time.process_time()
+    """Mean seconds per step, by the clock and of CPU: a median would hide what happens now and then."""
+    marks = []
     for _ in steps:
         train()
-        ends.append(time.perf_counter())
-        if len(ends) == STEPS + 1:
-            cpu = (time.process_time() - cpu) / STEPS
-    return statistics.median(b - a for a, b in itertools.pairwise(ends)), cpu
+        marks.append((time.perf_counter(), time.process_time()))
+    return [(last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True)]
 
 
 def rank_main(rank, port, ranks_end, results):
@@ -67,7 +66,7 @@ def rank_main(rank, port, ranks_end, results):
         dist.barrier()
         plain.append(timed(range(STEPS), train))
         began = time.perf_counter()
-        with drawbar.Run(model=model, optimizer=optimizer) as run:
+        with contextlib.redirect_stderr(io.StringIO()), drawbar.Run(model=model, optimizer=optimizer) as run:
             entering.append(time.perf_counter() - began)
             steps = run.steps(run.completed + STEPS)
             with_run.append(timed(steps, lambda: run.report(loss=train(), tokens=512)))
@@ -105,20 +104,19 @@ def measure(root):
 def main():
     with tempfile.TemporaryDirectory(prefix="run-overhead-") as root:
         plain, with_run, entering = measure(root)
-    step = statistics.median(seconds for seconds, _ in plain)
-    table = Table("Per step", "Plain loop", "With Run", "Added", "Of a step", "Target")
+    table = Table("Per step", "Plain loop", "With Run", "Added", "Of 50 ms", "Target")
     met = True
     for column, name in enumerate(("Wall time", "CPU time, all threads")):
         before, after = ([each[column] for each in rounds] for rounds in (plain, with_run))
         added = statistics.median(b - a for a, b in zip(before, after, strict=True))
         verdict = ""
         if column == 0:
-            met = added / step < TARGET
+            met = added / STEP_SECONDS < TARGET
             verdict = f"under {TARGET:.0%}: {'met' if met else 'MISSED'}"
         times = (
             f"{1000 * each:.2f} ms" for each in (statistics.median(before), statistics.median(after), added)
         )
-        table.add_row(name, *times, f"{added / step:.2%}", verdict)
+        table.add_row(name, *times, f"{added / STEP_SECONDS:.2%}", verdict)
     console = Console(width=110)
     console.print(table)
     first, later = 1000 * entering[0], 1000 * statistics.median(entering[1:])
