@@ -10,7 +10,7 @@ from drawbar_api.names import GROUP, KIND, PLURAL, VERSION
 
 Schema = dict[str, Any]
 
-_OPAQUE = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+_OPAQUE: Schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _COLUMNS = [
     ("Phase", "string", ".status.phase", 0),
     ("Workers", "integer", ".status.placement.workers", 0),

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import traceback
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.lifecycle.simulation.story import MOODS, Story
@@ -32,4 +33,5 @@ def test_every_promise_holds_and_the_job_ends_through_random_faults():
     broken = [error for error in errors if error]
     assert not broken, f"{len(broken)} stories broke a promise; the first: {broken[0]}"
     assert set().union(*struck) == set(MOODS[-1])
-    assert set().union(*events) >= MUST_HAPPEN
+    stories_with = Counter(reason for reasons in events for reason in reasons)
+    assert not [reason for reason in MUST_HAPPEN if stories_with[reason] <= STORIES / 500]

@@ -29,7 +29,7 @@ class _Refused(Exception):
         self.reason = reason
 
 
-def _news(report: wire.Report | None) -> object:
+def news_in(report: wire.Report | None) -> object:
     """The part of a report that cannot wait for the next tick."""
     if report is None:
         return None
@@ -113,7 +113,7 @@ class AgentServer:
             self._send(link)
             while link.writer is writer:
                 link.report, link.heard_at = report, time.time()
-                if (news := _news(report)) != known:
+                if (news := news_in(report)) != known:
                     known = news
                     self._on_news(agent)
                 await asyncio.sleep(_PAUSE_SECONDS)

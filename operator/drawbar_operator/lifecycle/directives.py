@@ -8,6 +8,8 @@ from drawbar_operator import orders
 from drawbar_operator.lifecycle import requests, stops
 from drawbar_operator.lifecycle.draft import Draft
 
+_DISMISSED = wire.Directive(exit=0)
+
 
 def directives(draft: Draft) -> dict[str, wire.Directive]:
     if draft.status.finished:
@@ -22,7 +24,7 @@ def directives(draft: Draft) -> dict[str, wire.Directive]:
         grace_period=parse_duration(recovery.grace_period),
         hung=draft.hung,
     )
-    result = dict.fromkeys(draft.pods, wire.Directive(exit=0)) | {pod.id: idle for pod in draft.held()}
+    result = dict.fromkeys(draft.pods, _DISMISSED) | {pod.id: idle for pod in draft.held()}
     active = draft.control.active
     if active is None:
         return result

@@ -1,6 +1,7 @@
 """The operator's loops without their I/O. A restart is a new one of these, with nothing remembered."""
 
 from drawbar_api.status import PlacementStatus
+from drawbar_operator.channel.server import news_in
 from drawbar_operator.lifecycle import Offer, Timings, World, decide, is_urgent, new_pods
 from drawbar_operator.placement import Demand, Grant, Usage, read_request, schedule
 from tests.lifecycle.simulation import changed
@@ -15,7 +16,7 @@ class Operator:
         self.cluster, self.promises, self.random = cluster, promises, cluster.random
         self.since = cluster.now
         self.statuses, self.needs, self.offers, self.heard, self.directives = {}, {}, {}, {}, {}
-        self.requests, self.last_seen = {}, None
+        self.requests, self.news, self.last_seen = {}, {}, None
         # It never sees the pods that went before it started.
         workers = [worker for job in cluster.jobs for worker in job.workers.values()]
         self.forgotten = {worker.pod.id for worker in workers if worker.pod.gone}
@@ -28,10 +29,22 @@ class Operator:
         for job in self.cluster.jobs:
             if job.stored.spec.launch == "PerRank":
                 self._exchange_messages(job)
+        # A loop that is not woken looks late, and then finds several changes at once.
+        awake = [job for job in self.cluster.jobs if self._has_news(job) or self.random.random() < 0.25]
         for _ in range(3):
-            busy = [self._pass(job) for job in self.cluster.jobs]
-            if not (self._place() or any(busy)):
+            busy = [job for job in awake if self._pass(job)]
+            offered = self._place()
+            if not (awake := [job for job in self.cluster.jobs if job in busy or job in offered]):
                 break
+
+    def _has_news(self, job):
+        """What wakes the real loop: the job, its pods, and all in a report but its progress."""
+        seen = [job.stored.metadata]
+        for worker in job.workers.values():
+            report, _ = self.heard.get(worker.pod.id, (None, 0))
+            seen += worker.pod, news_in(report)
+        before, self.news[job.name] = self.news.get(job.name), seen
+        return seen != before
 
     def _exchange_messages(self, job):
         """In order, as on one connection, but late and more than once."""
@@ -57,9 +70,10 @@ class Operator:
 
     def _pass(self, job):
         status = self.statuses.get(job.name, job.stored.status)
-        pods = [self._view(worker) for worker in job.workers.values() if worker.pod.id not in self.forgotten]
-        if status.finished and all(pod.finished or pod.gone for pod in pods):
+        known = [worker for worker in job.workers.values() if worker.pod.id not in self.forgotten]
+        if status.finished and all(worker.pod.finished or worker.pod.gone for worker in known):
             return False
+        pods = [self._view(worker) for worker in known]
         offer = self.offers.get(job.name)
         granted = offer and isinstance(offer.outcome, Grant)
         if granted:
@@ -81,7 +95,8 @@ class Operator:
         for action in decision.actions:
             if self.random.random() >= self.failure_rate:
                 self.cluster.apply(job, action, gang)
-        self.promises.check_room()
+        if decision.actions:
+            self.promises.check_room()
         return bool(decision.actions or (had_need and not decision.need))
 
     def _request(self, job, need):
@@ -99,10 +114,11 @@ class Operator:
         return seen != self.last_seen
 
     def _place(self):
+        """Returns the jobs that have a new offer."""
         cluster = self.cluster
         asking = [(job, need) for job in cluster.jobs if (need := self.needs.get(job.name))]
         if not asking or not self._room_or_needs_changed():
-            return False
+            return []
         room = dict(self._request(*asking[0]).worker.resources)
         usage = [Usage("default", f"foreign-{node}", node, room) for node in sorted(cluster.foreign)]
         for job in cluster.jobs:
@@ -116,14 +132,14 @@ class Operator:
             Demand(job.name, job.name, self._request(job, need), job.priority, 0, True, *_holdings(need))
             for job, need in asking
         ]
-        outcomes, news = schedule(demands, cluster.nodes.values(), usage, cluster.now), False
+        outcomes, news = schedule(demands, cluster.nodes.values(), usage, cluster.now), []
         for job, need in asking:
             outcome, known = outcomes.get(job.name), self.offers.get(job.name)
             if known is None or (known.need, known.outcome) != (need, outcome):
                 size = len(outcome.workers if isinstance(outcome, Grant) else need.workers)
                 serial = f"{self.random.getrandbits(32):x}"
                 self.offers[job.name] = Offer(need, outcome, PlacementStatus(workers=size), serial)
-                news = True
+                news.append(job)
         return news
 
 
