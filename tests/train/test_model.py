@@ -84,14 +84,18 @@ def talk_spec(talk, **changes):
 )
 def test_the_same_global_batch_gives_the_same_loss_on_any_ranks(talk, world_size, modes):
     cache = cache_beside(talk)
-    for global_batch, micro_batch in [(5, 1), (2, None)]:
-        first, losses = _learn(talk_spec(talk, globalBatch=global_batch), cache, ALONE)
-        assert losses[-1] < losses[0] - 0.2
-        specs = [talk_spec(talk, globalBatch=global_batch, microBatch=micro_batch, sharding=m) for m in modes]
-        for results in run_ranks(world_size, _learn_each, specs, cache):
-            for their_first, their_losses in results:
-                torch.testing.assert_close(their_first, first, rtol=0, atol=0)
-                assert their_losses == pytest.approx(losses, rel=1e-5)
+    alone = {size: _learn(talk_spec(talk, globalBatch=size), cache, ALONE) for size in (5, 2)}
+    assert all(losses[-1] < losses[0] - 0.2 for _, losses in alone.values())
+    specs = [
+        talk_spec(talk, globalBatch=size, microBatch=micro_batch, sharding=mode)
+        for size, micro_batch in [(5, 1), (2, None)]
+        for mode in modes
+    ]
+    for results in run_ranks(world_size, _learn_each, specs, cache):
+        for spec, (their_first, their_losses) in zip(specs, results, strict=True):
+            first, losses = alone[spec.global_batch]
+            torch.testing.assert_close(their_first, first, rtol=0, atol=0)
+            assert their_losses == pytest.approx(losses, rel=1e-5)
 
 
 def test_the_step_is_that_of_a_plain_loop_over_the_models_own_loss(talk):
