@@ -35,7 +35,7 @@ class Terminal:
         self._reader.start()
 
     def _read(self):
-        with contextlib.suppress(OSError), open(self._ours, "rb", buffering=0) as output:
+        with contextlib.suppress(OSError), os.fdopen(self._ours, "rb", buffering=0) as output:
             while chunk := output.read(65536):
                 self._received += chunk
 
