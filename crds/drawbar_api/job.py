@@ -85,4 +85,6 @@ def _describe(error: ErrorDetails) -> str:
         message = "must be a mapping"
     elif error["type"] == "string_pattern_mismatch" and "(ms|s|m|h)" in message:
         message = "must be a duration such as 90s, 15m or 1h30m"
+    elif error["type"] == "string_pattern_mismatch" and "[-a-z0-9]" in message:
+        message = "must be a Kubernetes name: lower-case letters and digits, with '-' between them"
     return f"{path.removeprefix('.')}: {message}" if path else message

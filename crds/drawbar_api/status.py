@@ -163,6 +163,7 @@ class ActiveAttempt(StatusModel):
 class Control(StatusModel):
     active: ActiveAttempt | None = None
     sized_for: str = ""  # the revision for which the number of workers was chosen
+    stepping_command: str = ""  # a digest of the last command that reported steps
     answered_request: str | None = None
     requests: int = 0
     retired: list[str] = Field(default=[])  # pods that the job is done with, until they are seen to go

@@ -47,6 +47,7 @@ BAD_JOBS = {
         "resources.limits",
     ),
     "memory in GB": (manifest(workers={"resources": {"limits": {"memory": "8GB"}}}), "memory"),
+    "a negative CPU": (manifest(workers={"resources": {"requests": {"cpu": -1}}}), "cpu"),
     "a number as a variable's value": (manifest(env=[{"name": "SEED", "value": 1}]), "env[0].value"),
     "a need in lower case": (manifest(placement={"nvlink": "required"}), "nvlink"),
     "NVLink with no GPUs": (manifest(placement={"nvlink": "Required"}), "gpusPerWorker"),

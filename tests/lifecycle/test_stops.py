@@ -186,3 +186,11 @@ def test_a_request_is_refused_once_with_the_cause(asked, why):
     (refusal,) = scene.noted("CheckpointRefused")
     assert why in refusal
     assert scene.status.checkpoint is None or scene.status.checkpoint.request is None
+
+
+def test_a_job_edited_into_a_script_without_run_is_not_waited_for():
+    scene = Scene().steps(5)
+    scene.uses_run = False
+    scene.edit(command=["python", "plain.py"]).barrier()
+    assert (scene.state, scene.status.attempt) == (("Running", "Training"), 2)
+    assert scene.crash().state == ("Running", "Training")

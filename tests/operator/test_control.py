@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from drawbar_api.names import JOB_LABEL
 from drawbar_operator.channel import tls
 from drawbar_operator.control.term import Term
@@ -193,3 +195,25 @@ async def _started(cluster, **spec):
     raw = cluster.submit("job", **spec)
     await cluster.run()
     return raw
+
+
+@pytest.mark.parametrize("dry_run", [True, False], ids=["from the start", "only for real pods"])
+async def test_a_webhook_that_is_down_is_named_and_waited_out_with_no_gpu_held(dry_run):
+    cluster = Cluster(nodes=2)
+
+    def refuse(method, resource, body):
+        if (method, resource) == ("POST", PODS):
+            hit = dry_run or body["metadata"]["labels"]["drawbar.dev/worker"] == "1"
+            return hit and ApiError(500, "failed calling webhook")
+        return None
+
+    cluster.refuse = refuse
+    cluster.submit("job", count=2)
+    await cluster.run(15)
+    assert cluster.state("job") == ("Queued", "PodRefused")
+    assert "webhook" in cluster.get(JOBS, "job")["status"]["message"]
+    assert not cluster.pods("job")
+
+    cluster.refuse = lambda *request: None
+    await cluster.run(60)
+    assert cluster.state("job")[0] == "Running"

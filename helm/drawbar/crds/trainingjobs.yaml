@@ -227,6 +227,7 @@ spec:
                     type: object
                   minGpuMemory:
                     description: The least memory of one GPU, such as 40Gi.
+                    minimum: 0
                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                     x-kubernetes-preserve-unknown-fields: true
                   nvlink:
@@ -564,6 +565,7 @@ spec:
                         type: array
                       limits:
                         additionalProperties:
+                          minimum: 0
                           pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-preserve-unknown-fields: true
                         description: As in a container, but ask for GPUs with `gpusPerWorker`.
@@ -574,6 +576,7 @@ spec:
                         type: object
                       requests:
                         additionalProperties:
+                          minimum: 0
                           pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-preserve-unknown-fields: true
                         description: As in a container.

@@ -36,6 +36,11 @@ class Clearance:
             self._problem = None
         except preflight.Blocked as blocked:
             self._problem = blocked.problem
+        except ApiError as error:
+            if not error.is_server_fault:
+                raise
+            # A webhook that is down, say. Ranks can still be restarted in the pods that exist.
+            self._problem = preflight.refusal(error)
         self._generation = job.metadata.generation
         final = self._problem is not None and self._problem.fatal
         self._recheck_at = float("inf") if final else now + _RECHECK_SECONDS
@@ -74,7 +79,8 @@ class Clearance:
 
     def note_refusal(self, error: ApiError, has_survivors: bool, now: float) -> None:
         self._refusals += 1
-        if not has_survivors or self._refusals > _QUIET_REFUSALS:
+        may_pass = has_survivors or error.is_server_fault
+        if not may_pass or self._refusals > _QUIET_REFUSALS:
             self._refused = preflight.refusal(error), now + min(2**self._refusals, _LONGEST_PAUSE)
 
     def note_creation(self) -> None:

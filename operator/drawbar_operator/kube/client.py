@@ -62,6 +62,10 @@ class ApiError(OSError):
         """The server understood, and would say the same again."""
         return self.code in (400, 403, 413, 422)
 
+    @property
+    def is_server_fault(self) -> bool:
+        return self.code >= 500
+
 
 async def load_configuration() -> Any:
     configuration = client.Configuration()

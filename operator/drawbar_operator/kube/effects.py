@@ -77,7 +77,7 @@ class Effects:
                 try:
                     await self._apply(job, action, pod_for)
                 except ApiError as error:
-                    refused = isinstance(action, Create) and error.is_refusal
+                    refused = isinstance(action, Create) and (error.is_refusal or error.is_server_fault)
                     errors.append(CreationRefused(error) if refused else error)
 
         await asyncio.gather(*(work() for _ in range(min(len(pending), REQUESTS_AT_ONCE))))

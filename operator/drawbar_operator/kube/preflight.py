@@ -41,7 +41,7 @@ def refusal(error: ApiError) -> Problem:
     message = _POD_PREFIX.sub("", error.message)
     if "quota" in message and error.code == 403:
         return Problem("QuotaExceeded", message)
-    if error.code == 403:
+    if error.code == 403 or error.is_server_fault:
         return Problem("PodRefused", message)
     return Problem("InvalidPodTemplate", f"the pod is invalid; check podTemplate and env: {message}", True)
 

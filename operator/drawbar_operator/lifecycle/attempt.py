@@ -160,7 +160,7 @@ def _describe(draft: Draft, active: ActiveAttempt) -> None:
     reports = [draft.report_of(pod) for pod in pods]
     heard = [report for report in reports if report]
     if not active.running:
-        reports_steps = draft.spec.train or draft.status.progress or any(r.uses_run for r in heard)
+        reports_steps = draft.expects_steps or any(r.uses_run for r in heard)
         under_way = len(heard) == len(reports) and (active.resumed or not reports_steps)
         active.running = under_way or not draft.has_agents
         if active.running and not reports_steps:

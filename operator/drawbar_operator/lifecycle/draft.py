@@ -4,7 +4,7 @@ from drawbar_api import wire
 from drawbar_api.status import JobStatus, Phase
 from drawbar_api.units import format_time
 from drawbar_operator.lifecycle.model import Action, Event, Need, Pod, Problem, World
-from drawbar_operator.revisions import attempt_revision, pod_revision
+from drawbar_operator.revisions import attempt_revision, digest, pod_revision
 
 
 class Draft:
@@ -31,6 +31,11 @@ class Draft:
     def has_agents(self) -> bool:
         """An edit of `launch` does not change the attempt that it stops."""
         return self.control.active.has_agents if self.control.active else self.spec.launch == "PerRank"
+
+    @property
+    def expects_steps(self) -> bool:
+        """Before its ranks have said whether they use a Run."""
+        return self.spec.train is not None or self.control.stepping_command == digest(self.spec.command)
 
     @property
     def phase_before_running(self) -> Phase:

@@ -86,7 +86,7 @@ def give_way(draft: Draft, preempted: Preempted) -> None:
     pods = [pod for pod in draft.held() if pod.name in preempted.pods]
     training = [pod for pod in pods if active and pod.id in active.members]
     draft.retire(*(pod for pod in pods if not (active and pod.id in active.members)))
-    message = f"{preempted.by} has a higher priority, and needs {len(pods)} of the job's pods' places"
+    message = f"{preempted.by} comes first, and needs the room of {len(pods)} of the job's pods"
     if active and training:
         stops.begin(draft, active, Cause("Preempted", message), training)
     else:

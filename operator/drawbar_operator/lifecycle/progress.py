@@ -5,6 +5,7 @@ from drawbar_api.status import CheckpointStatus, Progress
 from drawbar_api.units import format_time
 from drawbar_operator.lifecycle import failures
 from drawbar_operator.lifecycle.draft import Draft
+from drawbar_operator.revisions import digest
 
 
 def observe(draft: Draft) -> None:
@@ -15,6 +16,8 @@ def observe(draft: Draft) -> None:
     active = draft.control.active
     if resumed and active and not active.resumed:
         active.resumed = True
+        if active.revision == draft.revision:
+            draft.control.stepping_command = digest(draft.spec.command)
         _observe_restore(draft, resumed)
     if commits := [report.commit for report in reports if report.commit]:
         _observe_commit(draft, max(commits, key=lambda commit: commit.step))

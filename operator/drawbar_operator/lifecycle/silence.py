@@ -61,6 +61,6 @@ def _is_stuck(draft: Draft, pod: Pod) -> bool:
         return True
     if report.progress is None:
         # A script that never reports steps may be training happily.
-        return report.uses_run or draft.status.progress is not None or draft.spec.train is not None
+        return report.uses_run or draft.expects_steps
     patience = max(draft.world.timings.silence / 2, _STEPS_OF_PATIENCE * report.progress.step_seconds)
     return report.uses_run and report.progress.since_step > patience
