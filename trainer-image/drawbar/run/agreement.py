@@ -89,7 +89,7 @@ class Agreement:
 
     def _vote(self, vote: Vote) -> Vote | None:
         store, key = self._store, f"{self._round}/"
-        store.append(key + "votes", wire.encode(vote).decode())
+        store.append(key + "votes", wire.encode(vote).decode())  # type: ignore[attr-defined]
         if store.add(key + "count", 1) == self._size:
             votes = [wire.decode(Vote, line) for line in store.get(key + "votes").splitlines()]
             store.set(key + "decision", wire.encode(decide(votes)).decode())
