@@ -129,9 +129,8 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int) ->
 
 def check(label: str, value: float, limit: float, at_least: bool = False) -> bool:
     met = value >= limit if at_least else value <= limit
-    print(
-        f"  {label:<52}{value:8.2f}   target {'>=' if at_least else '<='} {limit:<6g}{'' if met else 'MISSED'}"
-    )
+    target = f"{'>=' if at_least else '<='} {limit:<6g}"
+    print(f"  {label:<52}{value:8.2f}   target {target}{'' if met else 'MISSED'}")
     return met
 
 
@@ -177,9 +176,8 @@ def run_size(gib: float, device: str, folder: Path, rounds: int, keep: bool) -> 
 def run_costs(device: str, folder: Path) -> list[bool]:
     few, many = costs.seconds_per_tensor(folder / "checkpoint", device, (1_000, 10_000))
     print("\nMicroseconds for each small tensor, to save and to load")
-    print(
-        f"  of 1,000: {few[0] * 1e6:.1f} and {few[1] * 1e6:.1f}; of 10,000: {many[0] * 1e6:.1f} and {many[1] * 1e6:.1f}"
-    )
+    for count, (save, load) in ((1_000, few), (10_000, many)):
+        print(f"  of {count:,}: {save * 1e6:.1f} and {load * 1e6:.1f}")
     return [
         check("save, per tensor: 10,000 / 1,000", many[0] / few[0], 1),
         check("load, per tensor: 10,000 / 1,000", many[1] / few[1], 1),
