@@ -5,12 +5,16 @@ BENCH ?= checkpoint placement training run_overhead recovery scale goodput
 FAULTS ?= 100
 BIN := .venv/bin
 
-.PHONY: demo test lint unit e2e chaos test-gpu bench cluster-up cluster-down generate
+.PHONY: demo test lint unit images e2e chaos test-gpu bench cluster-up cluster-down generate
 
 demo: .venv/.dev
 	$(BIN)/python -m e2e demo
 
-test: lint unit e2e
+# The first two each keep one core busy.
+test: .venv/.dev
+	$(MAKE) --jobs=2 lint images
+	$(MAKE) unit
+	$(MAKE) e2e
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,7 +23,10 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 unit: .venv/.dev
-	$(BIN)/pytest tests -m "not gpu"
+	$(BIN)/pytest tests -m "not gpu" --numprocesses=2 --dist=loadfile --durations=10
+
+images: .venv/.dev
+	$(BIN)/python -m e2e prepare
 
 e2e: .venv/.dev
 	$(BIN)/pytest e2e -v --durations=10

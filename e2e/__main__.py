@@ -1,16 +1,26 @@
-"""`python -m e2e up|down|demo|chaos`: what the Makefile's cluster targets run."""
+"""`python -m e2e prepare|up|down|demo|chaos`: what the Makefile's cluster targets run."""
 
 import argparse
 import signal
 import sys
 
-from e2e.cluster import ClusterError, Unavailable, lifetime, paths
+from e2e.cluster import ClusterError, Unavailable, images, lifetime, paths
 from e2e.cluster.shell import say
 
 
 def up() -> int:
     lifetime.up(lifetime.choose_provider())
     say(f'The cluster is up. To use it:\n  export KUBECONFIG="{paths.KUBECONFIG}" PATH="{paths.BIN}:$PATH"')
+    return 0
+
+
+def prepare() -> int:
+    try:
+        builder = lifetime.choose_provider().builder()
+    except Unavailable:
+        return 0  # the suite says why
+    for recipe in (images.OPERATOR, images.TRAINER):
+        images.build(builder, recipe)
     return 0
 
 
@@ -42,7 +52,7 @@ def main() -> int:
         prog="python -m e2e", description="The test cluster: see docs/testing.md."
     )
     commands = parser.add_subparsers(required=True)
-    for command in (up, down, demo, chaos):
+    for command in (prepare, up, down, demo, chaos):
         commands.add_parser(command.__name__).set_defaults(command=command)
     commands.choices["chaos"].add_argument("--faults", type=int, default=100)
     commands.choices["chaos"].add_argument("--seed", type=int)

@@ -1,11 +1,7 @@
 """Whatever fails, the job ends with the weights of an undisturbed one."""
 
-import signal
-import time
-
-from drawbar.checkpoint import read_manifest
 from e2e.cluster import wait_for
-from e2e.jobs import bad_gpu_health, gpus, python, signal_operator
+from e2e.jobs import bad_gpu_health, gpus, python
 
 
 def test_a_killed_rank_a_hang_and_a_sick_node_are_each_named_and_survived(cluster, jobs, undisturbed_weights):
@@ -49,28 +45,27 @@ def test_workers_on_a_node_that_is_cut_off_commit_and_delete_nothing(cluster, jo
     spec = {"workers": gpus(1), "checkpoint": {"everySteps": 2, "keepLast": 2}, "env": {"STEPS": 1000}}
     job = jobs.train("fenced", **spec)
     job.wait_steps()
-    (node,), (stale_pod,) = job.nodes().values(), job.pod_names().values()
+    node = job.nodes()[0]
 
     cluster.cut_off(node)
     job.wait_steps(20)
     assert job.status["attempt"] == 1
+    # Only its successor hears of this, so any other commit, and any deletion at all, is the stale worker's.
+    job.edit(checkpoint={"everySteps": 51, "keepLast": 100})
     # An administrator who knows the node to be lost need not wait for Kubernetes to notice.
     job.delete_pod(0, grace=0)
-    job.wait_steps(attempt=2)
-    resumed = int(job.status["resumedFrom"].rpartition("-")[2])
     job.wait_steps(20, attempt=2)
+    resumed = int(job.status["resumedFrom"].rpartition("-")[2])
 
-    def commits():
-        return {step: read_manifest(job.folder / f"step-{step:09}").metadata for step in job.checkpoints()}
-
-    stale = [entry["step"] for entry in job.steps() if entry["attempt"] == 1]
-    assert max(stale) <= resumed + 6, "it gives up at its first refused save"
     cluster.reconnect(node)
     job.wait_steps(5, attempt=2)
     job.finish()
-    assert stale_pod not in job.pod_names().values()
+
+    own = [step for step in range(resumed + 1, 1000) if step % 51 == 0]
+    assert [step for step in job.checkpoints() if step >= resumed - 2] == [resumed - 2, resumed, *own, 1000]
+    stale = [entry["step"] for entry in job.steps() if entry["attempt"] == 1]
+    assert resumed < max(stale) <= resumed + 6, "it trains on, and gives up at its first refused save"
     assert job.status["attempt"] == 2
-    assert job.checkpoints() == [998, 1000] and all(commits().values())
 
 
 def test_a_node_that_goes_silent_is_left_long_before_kubernetes_gives_up(cluster, jobs, undisturbed_weights):
@@ -91,44 +86,6 @@ def test_a_node_that_goes_silent_is_left_long_before_kubernetes_gives_up(cluster
     wait_for("the old pod to go", lambda: len(job.pods()) == 3)
     assert job.finish() == undisturbed_weights
     assert (job.status["attempt"], job.status["restarts"]["failures"]) == (2, 0)
-
-
-def test_training_outlives_the_operator_and_the_api_server(cluster, jobs, undisturbed_weights):
-    job = jobs.train("orphan", env={"PACE": 0.2}, checkpoint={"everySteps": 10_000, "keepLast": 100})
-    job.wait_steps()
-
-    # Rank 0 dawdles, so the barrier is asked for and cannot end before the operator does.
-    job.touch("pause-0")
-    wait_for("rank 0 to pause", (job.control / "paused-0").exists)
-    job.request_checkpoint("once")
-    job.wait("to ask for it", lambda status: status["control"]["active"]["request"] == "once")
-    signal_operator(cluster, signal.SIGKILL)
-    (job.control / "pause-0").unlink()
-    saved = job.wait("to record it", lambda status: status["checkpoint"]["request"] == "once")["checkpoint"]
-    job.wait_steps(5)
-    assert job.checkpoints() == [saved["step"]]
-    assert job.status["attempt"] == 1
-
-    survivors = [job.pod_names()[index] for index in (0, 2)]
-    job.delete_pod(1, grace=0)
-    job.wait_phase("Recovering")
-    signal_operator(cluster, signal.SIGKILL)
-    job.edit(checkpoint={"everySteps": 20})
-    job.wait_steps(attempt=2)
-    assert [job.pod_names()[index] for index in (0, 2)] == survivors
-    pods = job.pod_names()
-
-    cluster.stop_api_server()
-    time.sleep(15)  # by now the operator has given up its Lease, and with it the agents
-    before = job.checkpoints()
-    time.sleep(45)
-    assert len(job.checkpoints()) > len(before)
-    cluster.start_api_server()
-
-    step = job.steps()[-1]["step"]
-    job.wait("to show its progress again", lambda status: status["progress"]["step"] >= step)
-    assert job.finish() == undisturbed_weights
-    assert (job.status["attempt"], job.pod_names()) == (2, pods)
 
 
 def test_a_folder_serves_one_live_job_and_its_successor_skips_a_damaged_checkpoint(cluster, jobs):

@@ -90,14 +90,13 @@ def test_a_jobs_text_stays_text_and_its_pods_stay_in_its_namespace(cluster, jobs
         "print('\\x1b[2J\\x1b]0;title\\x07\\x9b');"
         "sys.exit(1)"
     )
-    owner = {"apiVersion": "v1", "kind": "Namespace", "name": "kube-system", "uid": "0"}
     spec = python(
         source,
         env=[{"name": "NOTE", "value": "a\nb' $PATH {{ .Values }}"}],
-        podTemplate={"metadata": {"namespace": "kube-system", "name": "etcd", "ownerReferences": [owner]}},
         recovery={"maxConsecutiveFailures": 0},
     )
     job = jobs.start("wordy", spec | {"command": [*spec["command"], *words]})
+    intruder = jobs.start("intruder", idle(podTemplate={"metadata": {"namespace": "kube-system"}}))
     climber = jobs.start("climber", idle(checkpoint={"claimName": "checkpoints"}), "kube-public")
 
     tail = job.wait_phase("Failed")["lastInterruption"]["logTail"]
@@ -106,8 +105,9 @@ def test_a_jobs_text_stays_text_and_its_pods_stay_in_its_namespace(cluster, jobs
     assert (tail + cluster.kubectl("describe", "tj", job.name).stdout).replace("\n", "").isprintable()
     (pod,) = cluster.get("/api/v1/pods?labelSelector=drawbar.dev/job=wordy")["items"]
     assert pod["metadata"]["namespace"] == "default"
-    assert [owner["kind"] for owner in pod["metadata"]["ownerReferences"]] == ["TrainingJob"]
     assert pod["spec"]["automountServiceAccountToken"] is False
+    assert "podTemplate.metadata.namespace" in intruder.wait_phase("Failed")["message"]
+    assert not cluster.get("/api/v1/pods?labelSelector=drawbar.dev/job=intruder")["items"]
     # The claim of that name is another namespace's.
     climber.wait_reason("ClaimNotFound")
 

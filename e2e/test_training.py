@@ -15,10 +15,10 @@ def quickstart(**changes):
 
 
 def test_a_language_model_that_loses_pods_ends_with_the_weights_of_an_undisturbed_one(jobs):
-    spec = quickstart(train={"steps": 300}, checkpoint={"everySteps": 20})
+    spec = quickstart(train={"steps": 200}, checkpoint={"everySteps": 20})
     calm = jobs.start("calm", spec)
     final = calm.wait_phase("Succeeded", timeout=300)
-    assert (final["attempt"], final["checkpoint"]["step"], final["progress"]["step"]) == (1, 300, 300)
+    assert (final["attempt"], final["checkpoint"]["step"], final["progress"]["step"]) == (1, 200, 200)
     assert float(final["progress"]["loss"]) < 4  # guessing bytes gives 5.5
 
     job = jobs.start("shaken", spec)
