@@ -94,11 +94,14 @@ async def clear(client: Client, namespace: str) -> None:
         await client.send("DELETE", kind.path(namespace), {"gracePeriodSeconds": 0})
 
 
-async def all_reach(operator: Operator, phase: str, namespace: str, jobs: int) -> None:
-    async def holds() -> bool:
-        return await operator.metric("drawbar_job_phase", job_namespace=namespace, phase=phase) == jobs
-
-    await until(f"{jobs} job(s) in {namespace} to be {phase}", holds, every=0.1 + jobs / 500)
+async def all_reach(client: Client, phase: str, namespace: str, jobs: int) -> None:
+    reached: set[str] = set()
+    async with asyncio.timeout(300), contextlib.aclosing(client.watch(JOBS.path(namespace))) as changes:
+        async for _, changed in changes:
+            if changed.get("status", {}).get("phase") == phase:
+                reached.add(changed["metadata"]["name"])
+            if len(reached) == jobs:
+                return
 
 
 async def recovery(agent: Agent) -> float:
@@ -124,7 +127,7 @@ async def status_writes(client: Client, operator: Operator, results: Results) ->
         for number in range(jobs):
             env = [{"name": STEP_RATE_ENV, "value": str(rate)}]
             await client.add_job(job(namespace, f"job-{number}", 2, env=env))
-        await all_reach(operator, "Running", namespace, jobs)
+        await all_reach(client, "Running", namespace, jobs)
     writes: Counter[str] = Counter()
     since = (await client.get(JOBS.path()))["metadata"]["resourceVersion"]
     with contextlib.suppress(TimeoutError):
@@ -142,7 +145,7 @@ async def many_jobs(
 ) -> None:
     started = time.perf_counter()
     await for_each(range(jobs), lambda number: client.add_job(job("many", f"job-{number}", 2)))
-    await all_reach(operator, "Running", "many", jobs)
+    await all_reach(client, "Running", "many", jobs)
     results.add(f"{jobs} jobs of 2 workers, submitted to Running", time.perf_counter() - started, "s")
     await asyncio.sleep(operator.progress_seconds / 2)
     used, started, times = await operator.metric("process_cpu_seconds_total"), time.perf_counter(), []
@@ -166,8 +169,8 @@ async def idle(client: Client, operator: Operator, kubelets: Kubelets, jobs: int
     for number in range(SAMPLES):
         await client.add_job(job("idle", f"suspended-{number}", 2, suspend=True))
         await client.add_job(job("idle", f"queued-{number}", 2, placement={"gpuProducts": ["none"]}))
-    await all_reach(operator, "Succeeded", "many", jobs)
-    await all_reach(operator, "Queued", "idle", SAMPLES)
+    await all_reach(client, "Succeeded", "many", jobs)
+    await all_reach(client, "Queued", "idle", SAMPLES)
     writes = -1.0
 
     async def settled() -> bool:
@@ -222,7 +225,7 @@ async def measure(server: BareApiServer, client: Client, size: argparse.Namespac
         kubelets = Kubelets(client, operator.agent_port, await certificate(client))
         async with running(kubelets):
             with step("Running that gang"):
-                await all_reach(operator, "Running", "gang", 1)
+                await all_reach(client, "Running", "gang", 1)
                 crashed = kubelets.agents["gang", f"gang{ROUNDS - 1}", "0"]
                 results.add("  a crash in that gang to the next attempt", await recovery(crashed), "s")
                 await clear(client, "gang")

@@ -9,7 +9,7 @@ import socket
 import ssl
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,7 +46,7 @@ class Client:
     async def get(self, path: str) -> Any:
         return json.loads(await self.send("GET", path))
 
-    async def watch(self, path: str, since: str = "") -> AsyncIterator[tuple[str, Json]]:
+    async def watch(self, path: str, since: str = "") -> AsyncGenerator[tuple[str, Json], None]:
         """With no `since`, it begins with the objects that exist."""
         while True:  # the server drops a watch that falls behind
             async with self.session.get(path, params={"watch": "1", "resourceVersion": since}) as response:

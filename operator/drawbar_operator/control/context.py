@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from drawbar_operator.channel.server import AgentServer
@@ -28,6 +29,8 @@ class Context:
     vitals: Vitals
     folders: FolderClaims
     placement_wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    # Jobs that are due a look only because time has passed, by the call that wakes each.
+    ticks: asyncio.Queue[Callable[[], None]] = field(default_factory=asyncio.Queue)
     listening_since: float = field(default_factory=time.time)
     _last_look: float = field(default_factory=time.time)
 

@@ -4,7 +4,6 @@ Each job has its own, so that a slow or broken job holds up no other.
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 import time
@@ -73,9 +72,10 @@ class JobLoop:
             # A large job's events come in thousands: let them gather, and let other jobs have a turn.
             await asyncio.sleep(2 * busy_seconds)
             resting = self.job.status.phase in ("Queued", "Suspended", "Succeeded", "Failed")
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RESTING_TICK_SECONDS if resting else _TICK_SECONDS):
-                    await self._wake.wait()
+            pause = _RESTING_TICK_SECONDS if resting else _TICK_SECONDS
+            tick = asyncio.get_running_loop().call_later(pause, self._context.ticks.put_nowait, self.wake)
+            await self._wake.wait()
+            tick.cancel()
 
     async def _pass(self) -> float:
         """Returns the processor time that deciding took."""

@@ -20,6 +20,7 @@ from drawbar_operator.settings import Settings
 
 _REVIEWS_AT_ONCE = 16
 _FIRST_LOOK_SECONDS = 10
+_BETWEEN_TICKS_SECONDS = 0.002
 
 
 class Term:
@@ -66,6 +67,7 @@ class Term:
                 tasks.create_task(context.agents.keep_alive())
                 tasks.create_task(context.effects.post_events())
                 tasks.create_task(self._keep_house())
+                tasks.create_task(self._pace_ticks())
                 await self._wait_for_the_whole_queue()
                 tasks.create_task(PlacementLoop(context, self._loops).run())
         finally:
@@ -108,6 +110,13 @@ class Term:
         if owned and stored and not owned.pod.gone and owned.namespace == stored.job.metadata.namespace:
             return uid
         return None
+
+    async def _pace_ticks(self) -> None:
+        """With many jobs, routine looks come less often, rather than delay recoveries and the Lease."""
+        while True:
+            wake = await self._context.ticks.get()
+            wake()
+            await asyncio.sleep(_BETWEEN_TICKS_SECONDS)
 
     async def _keep_house(self) -> None:
         context, cache = self._context, self._context.cache

@@ -2,6 +2,7 @@
 
 import json
 import os
+import urllib.request
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -69,6 +70,9 @@ class ApiError(OSError):
 
 async def load_configuration() -> Any:
     configuration = client.Configuration()
+    if not urllib.request.getproxies().keys() & {"http", "https"}:
+        # Or aiohttp looks for a proxy again, in a thread, at every request.
+        configuration.client_session_kwargs = {"trust_env": False}
     if "KUBECONFIG" in os.environ:
         await config.load_kube_config(os.environ["KUBECONFIG"], client_configuration=configuration)
     else:
