@@ -1,6 +1,8 @@
 """The main path: a real language model, lost pods, requested checkpoints and planned stops."""
 
 import json
+import re
+import shutil
 
 import yaml
 
@@ -128,3 +130,36 @@ def test_a_script_without_run_is_told_to_stop_and_its_clean_exit_is_no_success(j
 
     status = job.wait_phase("Running", attempt=2)
     assert (status["restarts"]["failures"], status["restarts"]["disruptions"]) == (0, 1)
+
+
+def test_a_trainer_script_and_a_lightning_script_survive_a_drain_with_no_step_repeated(cluster, jobs):
+    def start(name):
+        spec = jobs.workload_spec(name, workers=gpus(1, each=1), checkpoint={"everySteps": 10_000})
+        script = CHECKOUT / f"examples/scripts/{name}_trainer.py"
+        shutil.copy(script, cluster.volume / "control" / name)
+        # Into a file, since the log goes with the pod.
+        line = f'cd "$CONTROL" && exec python {script.name} --steps=100000 --sleep=0.1 >>output'
+        job = jobs.start(name, spec | {"command": ["sh", "-c", line]})
+        job.wait_phase("Running")
+        return job
+
+    def steps(job):
+        output = job.control / "output"
+        return (
+            list(map(int, re.findall(r"^step (\d+) ", output.read_text(), re.M))) if output.exists() else []
+        )
+
+    both = [start("hf"), start("lightning")]
+    for job in both:
+        job.wait("to make steps", lambda _, job=job: len(steps(job)) >= 3)
+    (node,) = {job.nodes()[0] for job in both}  # the tightest fit
+
+    with drained(cluster, node):
+        for job in both:
+            stopped = int(job.wait("to resume", lambda s: s["resumedFrom"])["resumedFrom"].rpartition("-")[2])
+            job.wait("to train on", lambda _, job=job, stopped=stopped: steps(job)[-1] > stopped + 3)
+
+    for job in both:
+        made = steps(job)
+        assert made == list(range(1, len(made) + 1))
+        assert job.status["restarts"] == {"failures": 0, "disruptions": 1, "reasons": {"Evicted": 1}}
