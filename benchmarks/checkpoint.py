@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import checkpoint_costs as costs
-from benchmarks.checkpoint_tools import TOOLS, Drawbar, Start, Tool, evict
+from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, evict
 from benchmarks.goodput_costs import record
 from drawbar.checkpoint.rate import measure_rate
 
@@ -94,7 +94,7 @@ def time_lost(training: Training, start: Start, path: Path) -> float:
     return elapsed - steps * statistics.median(undisturbed)
 
 
-def compare(training: Training, tools: list[Tool], folder: Path, rounds: int) -> Times:
+def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, background: bool) -> Times:
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     path = folder / "checkpoint"
     expected = training.samples()
@@ -112,13 +112,16 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int) ->
             if not torch.equal(training.samples(), expected):
                 sys.exit(f"{tool.name} did not load what it saved")
             remove(path)
-    for _ in range(rounds):
+            save, load = (samples[tool.name, what][-1] for what in ("save", "load"))
+            print(f"{tool.name}: save {save:.2f}, load {load:.2f}", file=sys.stderr)
+    for _ in range(rounds if background else 0):
         for tool in (tool for tool in tools if tool.has_background):
             with tool.background() as start:
                 # The first save allocates buffers and starts processes. A job pays for that once.
                 start(path)[0].result()
                 remove(path)
                 samples[tool.name, "lost"].append(time_lost(training, start, path))
+            print(f"{tool.name}: lost {samples[tool.name, 'lost'][-1]:.2f}", file=sys.stderr)
             del start
             gc.collect()
     times = {key: statistics.median(values) for key, values in samples.items()}
@@ -134,11 +137,14 @@ def check(label: str, value: float, limit: float, at_least: bool = False) -> boo
     return met
 
 
-def run_size(gib: float, device: str, folder: Path, rounds: int, keep: bool) -> list[bool]:
+def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) -> list[bool]:
+    device, quick = options.device, options.quick
+    rounds = options.rounds or (3 if gib <= SMALL else 1)
     training = Training(gib, device)
-    tools = [tool(training.model, training.optimizer) for tool in TOOLS]
-    save, load, background = costs.peaks(training.model, folder / "checkpoint")
-    times = compare(training, tools, folder, rounds)
+    tools = [
+        tool(training.model, training.optimizer) for tool in ((Drawbar, Dcp, TunedDcp) if quick else TOOLS)
+    ]
+    times = compare(training, tools, folder, rounds, background=not quick)
     io = next(tool.io for tool in tools if isinstance(tool, Drawbar))
     print(f"\n{gib:g} GiB in {len(training.model)} tensors on {device}, {rounds} rounds, io {io}; in seconds")
     print(f"  {'':<22}{'durable save':>14}{'cold load':>14}{'training lost':>16}")
@@ -148,7 +154,7 @@ def run_size(gib: float, device: str, folder: Path, rounds: int, keep: bool) -> 
         ]
         print(f"  {name:<22}{cells[0]:>14}{cells[1]:>14}{cells[2]:>16}")
 
-    ours = {what: times["drawbar", what] for what in ("save", "load", "lost")}
+    ours = {what: times["drawbar", what] for what in ("save", "load", "lost") if ("drawbar", what) in times}
     dcps = {what: min(times["dcp", what], times["dcp, tuned", what]) for what in ours}
     if keep:
         named = {"drawbar": ours, "dcp": dcps}
@@ -157,16 +163,22 @@ def run_size(gib: float, device: str, folder: Path, rounds: int, keep: bool) -> 
     def against_dcp(what: str) -> float:
         return ours[what] / dcps[what]
 
-    return [
+    met = [
         check("save time / the faster dcp's", against_dcp("save"), 0.70),
         check("load time / the faster dcp's", against_dcp("load"), 0.70),
-        check("training lost / the faster dcp's", against_dcp("lost"), 0.30),
         check(
             "save rate / the disk's", times["disk", "save"] / times["drawbar", "save"], 0.90, at_least=True
         ),
         check(
             "load rate / the disk's", times["disk", "load"] / times["drawbar", "load"], 0.90, at_least=True
         ),
+    ]
+    if quick:
+        return met
+    save, load, background = costs.peaks(training.model, folder / "checkpoint")
+    return [
+        *met,
+        check("training lost / the faster dcp's", against_dcp("lost"), 0.30),
         check("extra memory of a blocking save, MiB", save / MIB, 128),
         check("extra memory of a load, MiB", load / MIB, 128),
         check("extra memory of background saves, in copies", background / training.size, 1.02),
@@ -207,6 +219,7 @@ def main() -> int:
     parser.add_argument("--memory", type=float, default=18, help="GiB that the benchmark may use")
     parser.add_argument("--rounds", type=int, help="default: 3, and 1 above 1.5 GiB")
     parser.add_argument("--record", action="store_true", help="keep the first size's times in measured.json")
+    parser.add_argument("--quick", action="store_true", help="only blocking saves and loads, against dcp")
     options = parser.parse_args()
     sizes = options.gib
     if sizes is None:
@@ -222,8 +235,7 @@ def main() -> int:
         folder = Path(scratch).absolute()
         met = [] if options.gib else run_costs(options.device, folder)
         for gib in sizes:
-            rounds = options.rounds or (3 if gib <= SMALL else 1)
-            met += run_size(gib, options.device, folder, rounds, keep=options.record and gib == sizes[0])
+            met += run_size(gib, folder, options, keep=options.record and gib == sizes[0])
             gc.collect()
     dist.destroy_process_group()
     return 0 if all(met) else 1
