@@ -236,6 +236,8 @@ async def measure(server: BareApiServer, client: Client, size: argparse.Namespac
             with step("Leaving the cluster idle"):
                 await idle(client, operator, kubelets, size.jobs, results)
             await refusals(client, kubelets, results)
+        errors = await operator.metric("drawbar_operator_errors_total")
+        results.add("Passes that ended in an error", errors, most=0)
         results.add("The operator's peak memory", operator.peak_mebibytes(), "MiB", most=500)
 
 

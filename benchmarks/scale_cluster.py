@@ -46,12 +46,14 @@ class Client:
     async def get(self, path: str) -> Any:
         return json.loads(await self.send("GET", path))
 
-    async def watch(self, path: str, since: str = "") -> AsyncGenerator[tuple[str, Json], None]:
-        """With no `since`, it begins with the objects that exist."""
+    async def watch(self, path: str, since: str = "0") -> AsyncGenerator[tuple[str, Json], None]:
+        """By default it begins with the objects in the server's cache."""
         while True:  # the server drops a watch that falls behind
             async with self.session.get(path, params={"watch": "1", "resourceVersion": since}) as response:
                 async for line in response.content:
                     event = json.loads(line)
+                    if event["type"] == "ERROR":
+                        raise RequestFailed(event["object"]["code"], f"watching {path}: {line.decode()}")
                     since = event["object"]["metadata"]["resourceVersion"]
                     yield event["type"], event["object"]
 
