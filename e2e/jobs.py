@@ -1,5 +1,6 @@
 """TrainingJobs as tests and benchmarks handle them."""
 
+import itertools
 import json
 import os
 import shutil
@@ -176,8 +177,9 @@ class Job:
         return made()
 
     def repeated_steps(self):
-        steps = [entry["step"] for entry in self.steps()]
-        return len(steps) - len(set(steps))
+        """Counted in full as soon as an attempt goes back, before it has made them all again."""
+        steps = [entry["step"] for entry in sorted(self.steps(), key=lambda entry: entry["attempt"])]
+        return sum(max(0, last + 1 - following) for last, following in itertools.pairwise(steps))
 
     def finish(self):
         """Lets it run to the end, and returns the digest of its weights."""
