@@ -100,6 +100,7 @@ def calls_per_tensor(folder, count):
         checkpointer.save(state, folder / str(count))
         checkpointer.load(state, folder / str(count))
     sys.setprofile(None)
+    assert gc.isenabled()
     return calls[0] / count
 
 

@@ -17,6 +17,7 @@ from drawbar.checkpoint.collect import Collected, Item, collect
 from drawbar.checkpoint.coordinator import Coordinator
 from drawbar.checkpoint.destinations import Destination, shard_name
 from drawbar.checkpoint.errors import UnsupportedState
+from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.manifest import FILES_FOLDER
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.plan import Holding
@@ -62,6 +63,7 @@ class Save:
         self._began = time.perf_counter()
         self._found = Collected()
 
+    @not_collected()
     def begin(self, state: Mapping[str, Any], *, background: bool, overlap: bool) -> None:
         try:
             order = self._peers.decide(lambda: self._offer(state), self._give_orders)

@@ -1,0 +1,17 @@
+"""Keeps Python's cycle collector out of the stages that make a few objects for each tensor."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def not_collected() -> Iterator[None]:
+    """Those objects would set off passes over all of torch's, doubling the cost of 10,000 small tensors."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
