@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 import urllib.request
 from contextlib import contextmanager
@@ -148,6 +147,7 @@ class Job:
         )
 
     def damage_checkpoint(self, step):
+        self.cluster.make_writable(self.folder)
         shard = max(
             (self.folder / f"step-{step:09}").glob("*.safetensors"), key=lambda path: path.stat().st_size
         )
@@ -231,6 +231,7 @@ class Jobs:
                         raise
         for job in self._made:
             wait_for(f"the pods of {job.name} to go", lambda job=job: not job.pods())
+            self.cluster.make_writable(job.folder, job.control)
             shutil.rmtree(job.folder, ignore_errors=True)
             shutil.rmtree(job.control, ignore_errors=True)
         self._made.clear()
@@ -285,19 +286,19 @@ def operator_metrics(cluster):
 def signal_operator(cluster, signum):
     """Signals the leader from outside its container, and returns a way to signal that process again."""
     pod = wait_for("a leading operator", lambda: leader(cluster))
-    (pid,) = [
-        int(process.name)
-        for process in Path("/proc").glob("[0-9]*")
-        if _is_operator(process, pod["metadata"]["uid"])
-    ]
-    os.kill(pid, signum)
-    return lambda signum: os.kill(pid, signum)
+    (pid,) = cluster.provider.as_root(_FIND_OPERATOR, pod["metadata"]["uid"]).split()
+
+    def send(signum):
+        cluster.provider.as_root('kill -s "$1" "$2"', signum.name.removeprefix("SIG"), pid)
+
+    send(signum)
+    return send
 
 
-def _is_operator(process, uid):
-    try:
-        if b"drawbar_operator" not in (process / "cmdline").read_bytes().split(b"\0"):
-            return False
-        return uid in (process / "mountinfo").read_text()
-    except OSError:
-        return False
+_FIND_OPERATOR = r"""
+for process in /proc/[0-9]*; do
+    if tr '\0' '\n' <"$process/cmdline" | grep -qx drawbar_operator && grep -q "$1" "$process/mountinfo"; then
+        basename "$process"
+    fi
+done
+"""

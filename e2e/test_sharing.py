@@ -83,5 +83,6 @@ def test_the_trainer_follows_an_undisturbed_run_from_three_workers_to_two_and_ba
 
     resized = losses(job)
     calm = losses(jobs.start("rigid", spec | {"workers": gpus(1)}))
+    # Rounding grows over 400 steps. The unit tests compare each step of a short run, to 1e-5.
     for name in ("loss", "validationLoss"):
         assert float(resized[name]) == pytest.approx(float(calm[name]), rel=0.01)

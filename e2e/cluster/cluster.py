@@ -118,6 +118,12 @@ class Cluster:
             finally:
                 forwarder.kill()
 
+    def make_writable(self, *folders: Path) -> None:
+        """What pods put on the volume belongs to their users, and not to whoever runs the tests."""
+        if present := [folder.relative_to(self.volume) for folder in folders if folder.exists()]:
+            # A running job may remove a file on the way.
+            self.provider.as_root('chmod -Rf a+rwX "$@" || true', *present)
+
     def set_up_node(self, node: str) -> None:
         """Waits for the node, and gives it the labels and GPUs of the test topology."""
         path = f"/api/v1/nodes/{node}"

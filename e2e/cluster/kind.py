@@ -119,6 +119,11 @@ class Kind(Provider):
     def start_api_server(self) -> None:
         _exec(CONTROL, "mv", PARKED_MANIFEST, MANIFEST)
 
+    def as_root(self, script: str, *arguments: object) -> str:
+        return _exec(
+            CONTROL, "sh", "-c", f"cd {VOLUME_ON_NODES}; {script}", "sh", *map(str, arguments)
+        ).stdout
+
     def save_logs(self, folder: Path) -> None:
         run("kind", "export", "logs", folder, f"--name={CLUSTER}", check=False)
 

@@ -55,5 +55,9 @@ class Provider(ABC):
     def start_api_server(self) -> None: ...
 
     @abstractmethod
+    def as_root(self, script: str, *arguments: object) -> str:
+        """Runs a shell script in the volume's root, where the operator's processes can be seen."""
+
+    @abstractmethod
     def save_logs(self, folder: Path) -> None:
         """Copies the logs of Kubernetes' own programs and of the containers."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from e2e.cluster.api import Api
 from e2e.cluster.builders import Buildah
 from e2e.cluster.images import Image
-from e2e.cluster.paths import CHECKOUT, KUBECONFIG
+from e2e.cluster.paths import CHECKOUT, KUBECONFIG, VOLUME
 from e2e.cluster.provider import Provider
 from e2e.cluster.sandbox import cgroups, control_plane, image_store, machine, network
 from e2e.cluster.sandbox.host import HOME
@@ -102,6 +102,9 @@ class Sandbox(Provider):
 
     def start_api_server(self) -> None:
         control_plane.start_api_server()
+
+    def as_root(self, script: str, *arguments: object) -> str:
+        return run("sh", "-c", script, "sh", *arguments, cwd=VOLUME).stdout
 
     def save_logs(self, folder: Path) -> None:
         # cp carries on when a pod's log is removed under it.
