@@ -22,7 +22,8 @@ spec:
     spec:
       containers:
         - name: trainer
-          securityContext: {capabilities: {add: [IPC_LOCK]}}
+          # RDMA pins memory, and only root keeps an added capability.
+          securityContext: {runAsUser: 0, runAsNonRoot: false, capabilities: {add: [IPC_LOCK]}}
           volumeMounts: [{name: data, mountPath: /data, readOnly: true}]
       volumes: [{name: data, persistentVolumeClaim: {claimName: datasets}}]
   checkpoint: {claimName: checkpoints, every: 15m, keepLast: 2}

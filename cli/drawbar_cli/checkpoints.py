@@ -5,6 +5,7 @@ from pathlib import Path
 
 from drawbar.folder.layout import committed_steps, step_name
 from drawbar_cli.errors import BadInput
+from drawbar_cli.terminal import printable
 
 
 @dataclass
@@ -18,11 +19,6 @@ class Summary:
     ranks: int | None = None
     bytes: int | None = None
     io: str = ""
-
-
-def printable(text: str) -> str:
-    """Names from a disk or a manifest must not be able to steer a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def is_checkpoint(folder: Path) -> bool:

@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
-from drawbar_cli.checkpoints import checkpoints_in, printable
+from drawbar_cli.checkpoints import checkpoints_in
 from drawbar_cli.errors import AnswerIsNo, BadInput
+from drawbar_cli.terminal import printable
 
 
 @click.command()
@@ -30,7 +31,7 @@ def command(checkpoint: Path, out: Path, config: Path | None, dtype: str | None,
     try:
         from drawbar.checkpoint.export import export
     except ModuleNotFoundError as error:
-        raise BadInput(f"export needs {error.name}: pip install 'drawbar[runtime]'") from None
+        raise BadInput(f"export needs {error.name}: install Drawbar with its extra `runtime`") from None
     try:
         export(checkpoint, out, config=described, dtype=dtype, key=key)
     except CheckpointError as error:

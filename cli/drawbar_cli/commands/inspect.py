@@ -5,8 +5,9 @@ from pathlib import Path
 import click
 
 from drawbar.folder.layout import SET_ASIDE, committed_steps, epochs, step_name
-from drawbar_cli.checkpoints import Summary, is_checkpoint, others_in, printable, summarize
+from drawbar_cli.checkpoints import Summary, is_checkpoint, others_in, summarize
 from drawbar_cli.errors import AnswerIsNo, BadInput
+from drawbar_cli.terminal import printable
 
 
 @click.command()
