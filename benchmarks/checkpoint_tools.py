@@ -16,7 +16,7 @@ from torch_checkpointing import CheckpointManager
 from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 from drawbar.checkpoint import Checkpointer
-from drawbar.checkpoint.disk import sync
+from drawbar.durable import sync
 
 # Starts a save. Returns its future, and what to call before the optimizer's next step.
 Start = Callable[[Path], tuple[Future[Any], Callable[[], object]]]

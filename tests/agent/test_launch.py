@@ -1,5 +1,6 @@
 """A forked rank is compared with what a new interpreter really does."""
 
+import functools
 import json
 import os
 import signal
@@ -43,7 +44,11 @@ def test_a_forked_rank_behaves_as_under_a_new_interpreter(worker, words):
     report = worker.run(command, preload=("multiprocessing",))
     assert (report.state, report.failure.exit_code) == ("Failed", 3)
     assert (worker.folder / "unclosed").read_text() == "flushed"
-    fresh = subprocess.run(command, cwd=worker.folder, input="", capture_output=True, text=True).stdout
+    # Run in a shell's background, pytest ignores SIGINT, and so would its child.
+    hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    fresh = subprocess.run(
+        command, cwd=worker.folder, input="", capture_output=True, text=True, preexec_fn=hear_ctrl_c
+    ).stdout
     assert worker.printed("^=.*", fresh.count("\n")) == fresh.splitlines()
 
 

@@ -1,6 +1,7 @@
 """Real kills and a really full disk, under a real `Run`."""
 
 import contextlib
+import errno
 import gc
 import itertools
 import os
@@ -8,6 +9,7 @@ import re
 import resource
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import threading
@@ -186,3 +188,20 @@ def test_background_saves_leave_no_objects_threads_or_files_behind(tmp_path):
     for objects, threads, files in run_ranks(2, growth_over_many_saves, tmp_path):
         assert objects < 40  # less than one a save
         assert max(threads, files) < 5
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP])
+def test_a_file_system_that_cannot_sync_a_folder_still_holds_a_job(tmp_path, code):
+    assert run_ranks(1, attempts_with_no_folder_sync, tmp_path, code) == [[0, 2]]
+
+
+def attempts_with_no_folder_sync(root, code):
+    sync = os.fsync
+
+    def sync_only_files(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+        sync(descriptor)
+
+    os.fsync = sync_only_files
+    return [attempt(root, 2), attempt(root, 3)]

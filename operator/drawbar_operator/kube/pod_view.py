@@ -7,6 +7,7 @@ from drawbar_api import names
 from drawbar_api.units import parse_time
 from drawbar_operator.lifecycle import Exit, Pod, Problem
 from drawbar_operator.pods.binding import is_gated, pinned_node
+from drawbar_operator.pods.ownership import owning_job
 
 Json = dict[str, Any]
 
@@ -34,7 +35,7 @@ def read_owned_pod(raw: Json) -> OwnedPod | None:
     """None for a pod that is not a TrainingJob's."""
     metadata = raw["metadata"]
     label = metadata.get("labels", {}).get(names.WORKER_LABEL, "")
-    owner = next((o for o in metadata.get("ownerReferences", []) if _is_job(o)), None)
+    owner = owning_job(metadata)
     if owner is None:
         return None
     spec, status = raw["spec"], raw.get("status", {})
@@ -61,10 +62,6 @@ def read_owned_pod(raw: Json) -> OwnedPod | None:
     )
     image = next((c["image"] for c in spec["containers"] if c["name"] == names.CONTAINER), "")
     return OwnedPod(metadata["uid"], owner["uid"], owner["name"], metadata["namespace"], image, pod)
-
-
-def _is_job(owner: Json) -> bool:
-    return bool(owner["kind"] == names.KIND and owner["apiVersion"].startswith(f"{names.GROUP}/"))
 
 
 def _waiting(raw: Json, conditions: Json) -> Problem | None:

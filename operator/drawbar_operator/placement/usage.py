@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from drawbar_api.names import GROUP, KIND
 from drawbar_api.units import parse_time
 from drawbar_operator.placement.resources import Resources, pod_requests
 from drawbar_operator.pods import pinned_node
+from drawbar_operator.pods.ownership import owning_job
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +34,8 @@ def parse_pod(raw: Mapping[str, Any]) -> Usage | None:
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status") or {}
     if status.get("phase") in ("Succeeded", "Failed"):
         return None
-    owners = metadata.get("ownerReferences") or ()
-    job = next((owner["uid"] for owner in owners if _is_job(owner)), None)
+    owner = owning_job(metadata)
+    job = owner["uid"] if owner else None
     # A pod is nominated for the room that kube-scheduler has cleared for it by preemption.
     node = spec.get("nodeName") or (job and pinned_node(dict(raw))) or status.get("nominatedNodeName")
     if not node:
@@ -49,7 +49,3 @@ def parse_pod(raw: Mapping[str, Any]) -> Usage | None:
         job=job,
         gone_by=parse_time(deleted) if deleted else None,
     )
-
-
-def _is_job(owner: Mapping[str, Any]) -> bool:
-    return owner.get("kind") == KIND and owner.get("apiVersion", "").startswith(f"{GROUP}/")

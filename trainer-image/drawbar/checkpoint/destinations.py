@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from drawbar.checkpoint import disk, manifest
+from drawbar import durable
+from drawbar.checkpoint import manifest
 from drawbar.checkpoint.errors import StorageError
 
 _SHARD = re.compile(r"rank-\d{5,}(-[0-9a-f]{8})?\.safetensors")
@@ -45,7 +46,7 @@ class NewFolder:
     def commit(self) -> Any:
         outcome = self._commit() if self._commit else None
         if not self._commit:
-            disk.sync(self._folder.parent)
+            durable.sync(self._folder.parent)
         self._unfinished = False
         return outcome
 
@@ -96,16 +97,16 @@ class AnyPath:
         assert self._staging
         if self._staging.parent != self._path:
             self._staging.rename(self._path)
-            disk.sync(self._path.parent)
+            durable.sync(self._path.parent)
             return
         outdated = self._shards()
         for shard in list(self._staging.glob("*.safetensors")):
             self._moved_in.append(shard.rename(self._path / shard.name))
-        disk.sync(self._path)
+        durable.sync(self._path)
         # A rename that reports an error may still have happened, so from here on the new shards stay.
         self._moved_in = []
         (self._staging / manifest.NAME).replace(self._path / manifest.NAME)
-        disk.sync(self._path)
+        durable.sync(self._path)
         for shard in outdated:
             shard.unlink(missing_ok=True)
         self._staging.rmdir()
@@ -133,4 +134,4 @@ def make_durably(folder: Path) -> None:
     if not folder.exists():
         make_durably(folder.parent)
         folder.mkdir(exist_ok=True)
-        disk.sync(folder.parent)
+        durable.sync(folder.parent)

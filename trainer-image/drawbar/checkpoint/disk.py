@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from drawbar.checkpoint.errors import Damaged
 
@@ -130,27 +129,5 @@ def opened(folder: Path, name: str, size: int | None = None, direct: bool = True
         if size is not None and (actual := os.fstat(descriptor).st_size) != size:
             raise Damaged(f"{path} has {actual:,} bytes, and should have {size:,}")
         yield File(path, descriptor, direct)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def synced(path: Path) -> Iterator[BinaryIO]:
-    """A new file for ordinary writes, synced when the block ends."""
-    with path.open("xb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def sync(path: Path) -> None:
-    """Makes a file's content, or a folder's entries, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network file systems cannot sync a folder, as each change to it is durable already.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
-            raise
     finally:
         os.close(descriptor)

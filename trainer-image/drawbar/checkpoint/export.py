@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from drawbar.checkpoint import disk
+from drawbar import durable
 from drawbar.checkpoint.boxes import Box, boxes_of_range
 from drawbar.checkpoint.destinations import hidden_prefix, make_durably, remove_leftovers
 from drawbar.checkpoint.errors import StateMismatch, StorageError, malformed, storage_errors
@@ -80,7 +80,7 @@ def export(
                 files["model.safetensors.index.json"] = _json(index)
             for name, content in files.items():
                 make_durably((destination.staging / name).parent)
-                with disk.synced(destination.staging / name) as file:
+                with durable.synced(destination.staging / name) as file:
                     file.write(content)
             destination.commit()
         finally:
@@ -126,7 +126,7 @@ def _write_shard(reader: Reader, path: Path, weights: list[_Weight]) -> None:
     layout = lay_out(
         [(weight.key, weight.dtype, weight.record.shape) for weight in weights], {"format": "pt"}
     )
-    with disk.synced(path) as file:
+    with durable.synced(path) as file:
         file.write(layout.header)
         for slab in _slabs(sorted(weights, key=lambda weight: layout.offsets[weight.key])):
             requests = [
@@ -183,7 +183,7 @@ class _Destination:
         self.staging.mkdir()
 
     def commit(self) -> None:
-        disk.sync(self.staging)
+        durable.sync(self.staging)
         if self.staging.parent == self._out:
             for entry in sorted(self.staging.iterdir(), key=lambda entry: entry.name == _CONFIG):
                 entry.rename(self._out / entry.name)
@@ -196,5 +196,5 @@ class _Destination:
                 raise
         else:
             self.staging.rename(self._out)
-        disk.sync(self.staging.parent)
+        durable.sync(self.staging.parent)
         shutil.rmtree(self._earlier, ignore_errors=True)

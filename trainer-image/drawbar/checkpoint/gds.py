@@ -122,7 +122,7 @@ def round_trip(directory: Path, source: Any, target: Any, gds: bool = True) -> N
 
 def cause_of(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed: install drawbar[gds-cu12] or drawbar[gds-cu13]"
+        return f"{error.name} is not installed: install Drawbar with its extra gds-cu12 or gds-cu13"
     message = re.sub(r"KvikIO failure at: \S+ ", "", str(error))
     return " ".join(message.split()) or type(error).__name__
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
+from drawbar import durable
 from drawbar.checkpoint import disk
 from drawbar.checkpoint.boxes import Box, Shape, tile
 from drawbar.checkpoint.checksums import ALGORITHMS, BLOCK, DIGITS
@@ -100,10 +101,10 @@ def write_manifest(folder: Path, manifest: Manifest, tensors: str) -> None:
     if len(text) > LONGEST:
         raise UnsupportedState(f"the manifest would take {len(text):,} bytes, and the limit is {LONGEST:,}")
     unfinished = folder / f"{NAME}.part"
-    with disk.synced(unfinished) as file:
+    with durable.synced(unfinished) as file:
         file.write(text)
     unfinished.rename(folder / NAME)
-    disk.sync(folder)
+    durable.sync(folder)
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:

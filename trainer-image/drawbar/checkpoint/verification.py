@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from drawbar import durable
 from drawbar.checkpoint import disk
 from drawbar.checkpoint.checksums import XXH3, checksums
 from drawbar.checkpoint.errors import UnsupportedState, storage_errors
@@ -38,7 +39,7 @@ def list_files(folder: Path) -> dict[str, int]:
     sizes = {}
     unlisted = [folder / FILES_FOLDER]
     while unlisted:
-        disk.sync(parent := unlisted.pop())
+        durable.sync(parent := unlisted.pop())
         for path in parent.iterdir():
             status = path.lstat()
             if stat.S_ISDIR(status.st_mode):
@@ -53,7 +54,7 @@ def list_files(folder: Path) -> dict[str, int]:
 def seal_files(folder: Path, names: Sequence[str], meter: Meter) -> dict[str, FileRecord]:
     records = {}
     for name in names:
-        disk.sync(folder / name)
+        durable.sync(folder / name)
         size = (folder / name).stat().st_size
         records[name] = FileRecord(size, XXH3, _checksums(folder, name, size, XXH3, meter))
     return records

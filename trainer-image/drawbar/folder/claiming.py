@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from drawbar import durable
 from drawbar.folder import layout
 from drawbar.folder.mount import require_atomic_rename
 from drawbar.folder.owner import Owner, succeed
@@ -39,7 +40,7 @@ def claim(folder: Path, claimant: Owner) -> tuple[Staging, str]:
     for epoch in layout.epochs(folder):
         if epoch < staging.epoch:
             _fence(folder / layout.epoch_name(epoch), staging)
-    layout.sync(folder)
+    durable.sync(folder)
     for draft in folder.glob(_DRAFT_PREFIX + "*"):
         with contextlib.suppress(FileNotFoundError):
             if staging.now() - draft.stat().st_mtime > 10 * LEASE_SECONDS:
@@ -111,7 +112,7 @@ def _fill(draft: Path, record: Owner) -> None:
     for name in (layout.STAGING, layout.WRITING, layout.TRASH):
         (draft / name).mkdir(parents=True)
     require_atomic_rename(draft / layout.TRASH)
-    layout.write_whole(draft / layout.OWNER, wire.encode(record))
+    durable.write_whole(draft / layout.OWNER, wire.encode(record))
     (draft / layout.HEARTBEAT).touch()
     with contextlib.suppress(OSError):
         (draft / layout.RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))

@@ -1,6 +1,5 @@
-"""The names in a job's folder, and the two ways to make a change durable."""
+"""The names in a job's folder."""
 
-import os
 import re
 from pathlib import Path
 
@@ -36,19 +35,3 @@ def epochs(folder: Path) -> list[int]:
 def _numbers(folder: Path, prefix: str) -> list[int]:
     pattern = re.compile(prefix + r"-([0-9]{9}|[1-9][0-9]{9,})")
     return sorted(int(match[1]) for path in folder.iterdir() if (match := pattern.fullmatch(path.name)))
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(data)
-    sync(draft)
-    draft.replace(path)
-    sync(path.parent)

@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from drawbar import durable
 from drawbar.folder import layout
 from drawbar.folder.owner import Owner
 from drawbar.folder.retention import to_prune
@@ -65,7 +66,7 @@ class Staging:
             except OSError:
                 staged.rename(written)
                 raise
-            layout.sync(self.folder)
+            durable.sync(self.folder)
         return final
 
     def prune(self, keep_last: int, keep_every_steps: int | None) -> None:
@@ -74,7 +75,7 @@ class Staging:
                 name = layout.step_name(step)
                 self.discard((self.folder / name).rename(self._gate / name))
             # Or a power cut could bring back a checkpoint whose files are gone.
-            layout.sync(self.folder)
+            durable.sync(self.folder)
         self.empty_trash()
 
     def set_aside(self, step: int, label: str, note: str) -> Path:
@@ -90,8 +91,8 @@ class Staging:
         aside = self.folder / layout.SET_ASIDE
         aside.mkdir(exist_ok=True)
         final = staged.rename(aside / staged.name.removeprefix(layout.ASIDE_PREFIX))
-        layout.sync(aside)
-        layout.sync(self.folder)
+        durable.sync(aside)
+        durable.sync(self.folder)
         return final
 
     def rewind(self, step: int | None) -> str:
@@ -114,7 +115,7 @@ class Staging:
             note = f"rewound to step {step}; later checkpoints moved to {layout.SET_ASIDE}/: {len(later)}"
         self.owner = dataclasses.replace(self.owner, rewound_to=step)
         with self._fenced():
-            layout.write_whole(self.home / layout.OWNER, wire.encode(self.owner))
+            durable.write_whole(self.home / layout.OWNER, wire.encode(self.owner))
         return note
 
     def discard(self, path: Path) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from drawbar import activity, link
-from drawbar.folder.layout import sync
+from drawbar.durable import sync
 from drawbar_api import names
 
 FOLDER = ".drawbar-cache"

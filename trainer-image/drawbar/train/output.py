@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from drawbar import FatalError, activity
+from drawbar import FatalError, activity, durable
 from drawbar.checkpoint.export import export
 from drawbar.folder import Staging, layout
 from drawbar.train.cache import FOLDER, size_of
@@ -49,4 +49,4 @@ def publish(staging: Staging, written: Path, out: Path) -> None:
         staging.finish_setting_aside(out.rename(gate / aside))
     out.parent.mkdir(parents=True, exist_ok=True)
     staged.rename(out)
-    layout.sync(out.parent)
+    durable.sync(out.parent)
