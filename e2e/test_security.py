@@ -106,8 +106,9 @@ def test_a_jobs_text_stays_text_and_its_pods_stay_in_its_namespace(cluster, jobs
     (pod,) = cluster.get("/api/v1/pods?labelSelector=drawbar.dev/job=wordy")["items"]
     assert pod["metadata"]["namespace"] == "default"
     assert pod["spec"]["automountServiceAccountToken"] is False
-    assert "podTemplate.metadata.namespace" in intruder.wait_phase("Failed")["message"]
-    assert not cluster.get("/api/v1/pods?labelSelector=drawbar.dev/job=intruder")["items"]
+    intruder.wait_phase("Running")
+    (pod,) = cluster.get("/api/v1/pods?labelSelector=drawbar.dev/job=intruder")["items"]
+    assert pod["metadata"]["namespace"] == "default"
     # The claim of that name is another namespace's.
     climber.wait_reason("ClaimNotFound")
 
