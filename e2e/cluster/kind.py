@@ -1,5 +1,6 @@
 """kind as a provider: each node is a Docker container."""
 
+import itertools
 import json
 import os
 import shutil
@@ -94,12 +95,12 @@ class Kind(Provider):
         run("docker", "start", CONTAINERS[node])
 
     def cut_off(self, node: str) -> None:
-        for rule in DROP_RULES:
-            _exec(node, "iptables", "-w", "-t", "mangle", "-I", *rule)
+        for firewall, rule in itertools.product(_firewalls(node), DROP_RULES):
+            _exec(node, firewall, "-w", "-t", "mangle", "-I", *rule)
 
     def reconnect(self, node: str) -> None:
-        for rule in DROP_RULES:
-            while _exec(node, "iptables", "-w", "-t", "mangle", "-D", *rule, check=False).returncode == 0:
+        for firewall, rule in itertools.product(_firewalls(node), DROP_RULES):
+            while _exec(node, firewall, "-w", "-t", "mangle", "-D", *rule, check=False).returncode == 0:
                 pass
 
     def stop_api_server(self) -> None:
@@ -126,6 +127,13 @@ class Kind(Provider):
 
     def save_logs(self, folder: Path) -> None:
         run("kind", "export", "logs", folder, f"--name={CLUSTER}", check=False)
+
+
+def _firewalls(node: str) -> list[str]:
+    """Where Docker gives the nodes IPv6 addresses, their kubelets use those, even in an IPv4 cluster."""
+    addresses = "--format={{range .NetworkSettings.Networks}}{{.GlobalIPv6Address}}{{end}}"
+    has_ipv6 = run("docker", "inspect", addresses, CONTAINERS[node]).stdout.strip()
+    return ["iptables", "ip6tables"] if has_ipv6 else ["iptables"]
 
 
 def _exec(node: str, *command: str, check: bool = True) -> subprocess.CompletedProcess[str]:
