@@ -1,11 +1,12 @@
 """Checkpoint speed and memory, against other tools and against the disk itself.
 
-The tools take turns in each round, and each figure is the median of the rounds.
+The tools take turns, in a new order in each round, and each figure is the median of the rounds.
 """
 
 import argparse
 import gc
 import os
+import random
 import shutil
 import socket
 import statistics
@@ -30,7 +31,7 @@ from drawbar.checkpoint.rate import measure_rate
 GIB, MIB = 1 << 30, 1 << 20
 SMALL = 1.5
 # The disk is credited with the best of these: transfers at once, and their size.
-DISK_SETTINGS = ((1, 8 * MIB), (4, 8 * MIB), (2, 32 * MIB))
+DISK_SETTINGS = ((1, 8 * MIB), (8, 8 * MIB), (2, 32 * MIB))
 Times = dict[tuple[str, str], float]
 
 
@@ -81,7 +82,7 @@ def remove(path: Path) -> None:
 
 def time_lost(training: Training, start: Start, path: Path) -> float:
     """How much longer the steps during one save take than as many steps before and after it."""
-    undisturbed = [timed(training.step) for _ in range(5)]
+    undisturbed = [timed(training.step) for _ in range(15)]
     began, steps = time.perf_counter(), 0
     future, wait_for_copy = start(path)
     while not (steps and future.done()):
@@ -90,7 +91,7 @@ def time_lost(training: Training, start: Start, path: Path) -> float:
     elapsed = time.perf_counter() - began
     future.result()
     remove(path)
-    undisturbed += [timed(training.step) for _ in range(5)]
+    undisturbed += [timed(training.step) for _ in range(15)]
     return elapsed - steps * statistics.median(undisturbed)
 
 
@@ -98,22 +99,31 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     path = folder / "checkpoint"
     expected = training.samples()
+
+    def disk_turn(setting: tuple[int, int]) -> None:
+        rate = measure_rate(folder, training.size, *setting)
+        os.sync()
+        samples[f"disk {setting}", "save"].append(training.size / rate.write)
+        samples[f"disk {setting}", "load"].append(training.size / rate.read)
+
+    def tool_turn(tool: Tool) -> None:
+        samples[tool.name, "save"].append(timed(partial(tool.save, path)))
+        evict(path)
+        training.samples(erase=True)
+        samples[tool.name, "load"].append(timed(partial(tool.load, path)))
+        if not torch.equal(training.samples(), expected):
+            sys.exit(f"{tool.name} did not load what it saved")
+        remove(path)
+        save, load = (samples[tool.name, what][-1] for what in ("save", "load"))
+        print(f"{tool.name}: save {save:.2f}, load {load:.2f}", file=sys.stderr)
+
+    turns = [partial(disk_turn, setting) for setting in DISK_SETTINGS]
+    turns += [partial(tool_turn, tool) for tool in tools]
+    # A disk is slower for a while after a burst of writes, so no tool may always follow the same one.
+    order = random.Random(0)
     for _ in range(rounds):
-        for lanes, chunk in DISK_SETTINGS:
-            rate = measure_rate(folder, training.size, lanes, chunk)
-            os.sync()
-            samples[f"disk {lanes}", "save"].append(training.size / rate.write)
-            samples[f"disk {lanes}", "load"].append(training.size / rate.read)
-        for tool in tools:
-            samples[tool.name, "save"].append(timed(partial(tool.save, path)))
-            evict(path)
-            training.samples(erase=True)
-            samples[tool.name, "load"].append(timed(partial(tool.load, path)))
-            if not torch.equal(training.samples(), expected):
-                sys.exit(f"{tool.name} did not load what it saved")
-            remove(path)
-            save, load = (samples[tool.name, what][-1] for what in ("save", "load"))
-            print(f"{tool.name}: save {save:.2f}, load {load:.2f}", file=sys.stderr)
+        for turn in order.sample(turns, len(turns)):
+            turn()
     for _ in range(rounds if background else 0):
         for tool in (tool for tool in tools if tool.has_background):
             with tool.background() as start:
@@ -126,7 +136,7 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
             gc.collect()
     times = {key: statistics.median(values) for key, values in samples.items()}
     for what in ("save", "load"):
-        times["disk", what] = min(times[f"disk {lanes}", what] for lanes, _ in DISK_SETTINGS)
+        times["disk", what] = min(times[f"disk {setting}", what] for setting in DISK_SETTINGS)
     return times
 
 
@@ -139,7 +149,7 @@ def check(label: str, value: float, limit: float, at_least: bool = False) -> boo
 
 def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) -> list[bool]:
     device, quick = options.device, options.quick
-    rounds = options.rounds or (3 if gib <= SMALL else 1)
+    rounds = options.rounds or (5 if gib <= SMALL else 3)
     training = Training(gib, device)
     tools = [
         tool(training.model, training.optimizer) for tool in ((Drawbar, Dcp, TunedDcp) if quick else TOOLS)
@@ -217,7 +227,7 @@ def main() -> int:
         "--gib", type=float, nargs="*", help="compare only at these sizes; with none, measure only the costs"
     )
     parser.add_argument("--memory", type=float, default=18, help="GiB that the benchmark may use")
-    parser.add_argument("--rounds", type=int, help="default: 3, and 1 above 1.5 GiB")
+    parser.add_argument("--rounds", type=int, help="default: 5, and 3 above 1.5 GiB")
     parser.add_argument("--record", action="store_true", help="keep the first size's times in measured.json")
     parser.add_argument("--quick", action="store_true", help="only blocking saves and loads, against dcp")
     options = parser.parse_args()

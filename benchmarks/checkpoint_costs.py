@@ -51,14 +51,14 @@ def peaks(model: nn.Module, path: Path) -> tuple[int, int, int]:
 
 
 def growth_over_saves(path: Path, device: str, saves: int = 200) -> int:
-    """Resident memory gained over many background saves of 48 MiB, once the first few are done."""
+    """Resident memory gained over many background saves of 48 MiB, after as many to settle malloc."""
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(64))).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(256, device=device)).sum().backward()
     resident = []
     with Checkpointer() as checkpointer:
-        for count in (20, saves):
-            for _ in range(count):
+        for _ in range(2):
+            for _ in range(saves):
                 future = checkpointer.start_save({"model": model, "optimizer": optimizer}, path)
                 optimizer.step()
                 future.result()
@@ -72,7 +72,7 @@ def seconds_per_tensor(path: Path, device: str, counts: tuple[int, ...]) -> list
     """For each count of 4 KiB tensors, a first save and a load."""
     states = [{"t": {str(n): torch.randn(1024, device=device) for n in range(count)}} for count in counts]
     times: list[list[tuple[float, float]]] = [[] for _ in counts]
-    for _ in range(9):
+    for _ in range(25):
         for count, state, samples in zip(counts, states, times, strict=True):
             with Checkpointer() as checkpointer:
                 began = time.perf_counter()

@@ -1,6 +1,7 @@
 """The tools that the checkpoint benchmark compares, behind one interface."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -127,6 +128,13 @@ class TunedDcp(Dcp):
             yield start
         finally:
             stager.close()
+            # Its process holds the last state that it was sent, which would leave the next tool no room.
+            with tempfile.TemporaryDirectory() as scratch:
+                dcp.async_save(
+                    {"t": torch.ones(1)},
+                    checkpoint_id=scratch,
+                    async_checkpointer_type=AsyncCheckpointerType.PROCESS,
+                ).result()
 
 
 class TorchSave(Tool):

@@ -107,3 +107,24 @@ def calls_per_tensor(folder, count):
 def test_10000_small_tensors_take_no_more_calls_each_than_1000(tmp_path):
     [few], [many] = (run_ranks(1, calls_per_tensor, tmp_path, count) for count in (1_000, 10_000))
     assert 10 < many <= few
+
+
+def test_the_cycle_collector_rests_during_a_save_or_load_unless_a_framework_takes_part(tmp_path):
+    class Witness:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, _):
+            note()
+
+    def note(*_):
+        collecting.append(gc.isenabled())
+
+    state, collecting = {"witness": Witness()}, []
+    with Checkpointer() as checkpointer:
+        checkpointer.save(state, tmp_path / "plain", commit=note)
+        checkpointer.load(state, tmp_path / "plain")
+        note()
+        checkpointer.save(state, tmp_path / "framework", write_files=note)
+        checkpointer.load({}, tmp_path / "framework", partial=True, read_files=note)
+    assert collecting == [False, False, True, True, True]

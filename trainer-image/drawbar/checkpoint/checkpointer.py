@@ -17,6 +17,7 @@ from drawbar.checkpoint import cuda
 from drawbar.checkpoint.coordinator import Coordinator
 from drawbar.checkpoint.destinations import Destination, NewFolder
 from drawbar.checkpoint.errors import CheckpointError
+from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.loading import Loaded, LoadOptions, load_state
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.routes import Router
@@ -144,8 +145,9 @@ class Checkpointer:
 
     def _save(self, state: Mapping[str, Any], destination: Destination, options: SaveOptions) -> Saved:
         save = self._new_save(destination, options)
-        save.begin(state, background=False, overlap=False)
-        return save.finish()
+        with not_collected(unless=options.write_files is not None):
+            save.begin(state, background=False, overlap=False)
+            return save.finish()
 
     def _start_save(
         self, state: Mapping[str, Any], destination: Destination, options: SaveOptions, overlap: bool
@@ -177,7 +179,8 @@ class Checkpointer:
 
     def _load(self, state: Mapping[str, Any], folder: StrPath, options: LoadOptions) -> Loaded:
         self.wait()
-        return load_state(self._peers, self._router, state, Path(folder), options)
+        with not_collected(unless=options.read_files is not None):
+            return load_state(self._peers, self._router, state, Path(folder), options)
 
 
 def _fail(future: Future[Saved], error: BaseException) -> None:

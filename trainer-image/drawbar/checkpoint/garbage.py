@@ -6,10 +6,14 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def not_collected() -> Iterator[None]:
-    """Those objects would set off passes over all of torch's, doubling the cost of 10,000 small tensors."""
+def not_collected(*, unless: bool = False) -> Iterator[None]:
+    """Those objects would set off passes over all of torch's, doubling the cost of 10,000 small tensors.
+
+    `unless` is for stages that run a framework's code, whose garbage may hold whole tensors.
+    """
     was_enabled = gc.isenabled()
-    gc.disable()
+    if not unless:
+        gc.disable()
     try:
         yield
     finally:

@@ -13,7 +13,6 @@ import torch
 
 from drawbar.checkpoint.collect import check_keys
 from drawbar.checkpoint.errors import StateMismatch, malformed, storage_errors
-from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.manifest import FILES_FOLDER, Manifest, read_manifest
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.reader import Own, Reader
@@ -48,8 +47,7 @@ def load_state(
     peers: Peers, router: Router, state: Mapping[str, Any], folder: Path, options: LoadOptions
 ) -> Loaded:
     began, moved = time.perf_counter(), router.meter.total
-    with not_collected():
-        load = peers.agree(lambda: _Load(peers, router, state, folder, options))
+    load = peers.agree(lambda: _Load(peers, router, state, folder, options))
     io = peers.agree(load.read)
     if read_files := options.read_files:
         peers.agree(lambda: read_files(folder / FILES_FOLDER))

@@ -95,7 +95,7 @@ class Reader:
             for rank, record in zip(spans, records, strict=False)
             for offset, size in _transfers(spans[rank], record.size, route.chunk)
         ]
-        buffers = self._router.lane_buffers(route, max(record.size for record in records))
+        buffers = self._router.lane_buffers(route, max(record.size for record in records), route.read_lanes)
         cuda.finish_queued_work(request.target for request in requests)
         files = _OpenShards(self, route, Counter(rank for rank, _, _ in tasks))
 
@@ -115,7 +115,7 @@ class Reader:
                 self._router.meter.add(size)
 
         try:
-            in_lanes(tasks, lane)
+            in_lanes(tasks, lane, route.read_lanes)
         finally:
             files.close()
         return weakest(files.ios or [route.io])

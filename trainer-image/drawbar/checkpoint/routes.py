@@ -22,6 +22,8 @@ IO_VARIABLE = "DRAWBAR_CHECKPOINT_IO"
 _BEST_FIRST = ("gds", "kvikio", "direct", "buffered")
 # kvikio waits for the default stream before each transfer, so its transfers are few and large.
 _KVIKIO_CHUNK = 64 << 20
+# Enough that the disk still has reads queued while several lanes hash and copy.
+_HOST_READ_LANES = 8
 # Memory that a snapshot must leave free on a GPU.
 _GPU_RESERVE = 2 << 30
 
@@ -42,6 +44,10 @@ class Route:
     @property
     def chunk(self) -> int:
         return _KVIKIO_CHUNK if self.uses_kvikio else CHUNK
+
+    @property
+    def read_lanes(self) -> int:
+        return LANES if self.uses_kvikio else _HOST_READ_LANES
 
     @property
     def algorithm(self) -> str:
@@ -116,14 +122,14 @@ class Router:
                 logger.info("GPUDirect Storage does not work at %s: %s", path, self._causes[key])
         return self._causes[key]
 
-    def lane_buffers(self, route: Route, largest: int) -> list[Buffer]:
+    def lane_buffers(self, route: Route, largest: int, lanes: int) -> list[Buffer]:
         """One buffer for each lane, for transfers of at most `largest` bytes."""
         if route.uses_kvikio:
-            return [_device_buffer(route, min(largest, route.chunk)) for _ in range(LANES)]
-        self._lane_buffers = self._lane_buffers or [HostBuffer(CHUNK) for _ in range(LANES)]
+            return [_device_buffer(route, min(largest, route.chunk)) for _ in range(lanes)]
+        self._lane_buffers += [HostBuffer(CHUNK) for _ in range(lanes - len(self._lane_buffers))]
         for buffer in self._lane_buffers:
             buffer.pin_for(route.gpu)
-        return list(self._lane_buffers)
+        return list(self._lane_buffers[:lanes])
 
     def snapshot_buffer(self, route: Route, size: int) -> Buffer | None:
         """Room for a whole shard, kept for the next save. None if it must be on a GPU that has no room."""

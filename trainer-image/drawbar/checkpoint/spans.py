@@ -8,6 +8,12 @@ import torch
 
 from drawbar.checkpoint.boxes import Box, Shape, boxes_of_range
 
+# Handing the GIL from lane to lane takes longer than a copy of this size.
+_SHORT_COPY = 64 << 10
+_memmove_with_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.CDLL(None))
+)
+
 
 class Span:
     """The bytes of a file that belong to `tensor`.
@@ -35,9 +41,10 @@ class Span:
         """
         low, high = max(self.start, position), min(self.end, position + size)
         if self._flat and self.tensor.is_cpu and buffer.is_cpu:
-            # This releases the GIL, and does not wake torch's thread pool, which the training is using.
+            # Unlike copy_, this does not wake torch's thread pool, which the training is using.
+            move = _memmove_with_gil if high - low <= _SHORT_COPY else ctypes.memmove
             ours, theirs = self.tensor.data_ptr() + low - self.start, buffer.data_ptr() + low - position
-            ctypes.memmove(*((theirs, ours) if into_buffer else (ours, theirs)), high - low)
+            move(*((theirs, ours) if into_buffer else (ours, theirs)), high - low)
             return
         for part, stored in self._pairs(buffer[low - position : high - position], low, high):
             target, source = (stored, part) if into_buffer else (part, stored)

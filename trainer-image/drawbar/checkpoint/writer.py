@@ -55,7 +55,7 @@ class ShardWriter:
     def write(self) -> Written:
         """Reads the live tensors, so nothing may change them until it returns."""
         spans = self._spans(self._pieces, with_header=True)
-        buffers = self._router.lane_buffers(self._route, self._layout.size)
+        buffers = self._router.lane_buffers(self._route, self._layout.size, LANES)
 
         def fill(lane: int, offset: int, size: int) -> tuple[Buffer, int]:
             spans.copy(buffers[lane].tensor, offset, size, into_buffer=True, gpu=self._route.gpu)
