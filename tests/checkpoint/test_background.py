@@ -11,6 +11,7 @@ from torch import nn
 from drawbar.checkpoint import Checkpointer, CheckpointError, load, verify
 from drawbar.checkpoint.spans import Spans
 from drawbar.checkpoint.tensors import TORCH_DTYPES
+from tests.checkpoint.interrupts import interruptible
 from tests.checkpoint.states import Net, frozen, random_tensor, train, training_state
 
 
@@ -64,6 +65,17 @@ def test_the_copy_overlaps_forward_and_backward_and_the_optimizer_waits_for_it(t
     saved = loaded(tmp_path / "c")
     assert (saved["count"].item(), saved["log"]) == (5, [1])
     assert saved["model"]["weight"].eq(1).all() and state["model"].weight.eq(0).all()
+
+
+def test_closing_waits_for_the_save_even_after_a_wait_was_interrupted(tmp_path, may_copy):
+    with Checkpointer() as checkpointer:
+        future = checkpointer.start_save(ones("cpu"), tmp_path / "c")
+        with interruptible() as interrupt:
+            threading.Timer(0.1, interrupt).start()
+            checkpointer.wait()
+        threading.Timer(0.2, may_copy.set).start()
+    assert future.done()
+    assert loaded(tmp_path / "c")["model"]["weight"].eq(1).all()
 
 
 def test_a_change_outside_the_optimizer_fails_that_save_and_ends_the_overlap(tmp_path, device, may_copy):

@@ -41,7 +41,7 @@ def peaks(folder, device):
 
 def test_a_save_or_load_takes_a_bounded_buffer_and_background_saves_one_copy(tmp_path, device):
     [(save, load, background)] = run_ranks(1, peaks, tmp_path, device)
-    assert max(save, load) < 96 * MIB, "of a state of 256 MiB"
+    assert max(save, load) < 128 * MIB, "of a state of 256 MiB"
     assert 100 * MIB < background < 160 * MIB, "of a state of 128 MiB"
 
 

@@ -1,5 +1,6 @@
 """Geometry of the rectangular parts into which tensors are sharded."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -18,7 +19,7 @@ class Box(NamedTuple):
 
     @classmethod
     def whole(cls, shape: Shape) -> "Box":
-        return cls((0,) * len(shape), shape)
+        return shared_box((0,) * len(shape), tuple(shape))
 
     @property
     def volume(self) -> int:
@@ -57,6 +58,12 @@ class Box(NamedTuple):
             Box((self.start[0] + low, *self.start[1:]), (high - low, *self.size[1:]))
             for low, high in itertools.pairwise(cuts)
         ]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def shared_box(start: Shape, size: Shape) -> Box:
+    """A model repeats a few shapes, so a plan that shares its boxes keeps far fewer objects alive."""
+    return Box(start, size)
 
 
 def boxes_of_range(shape: Shape, low: int, high: int) -> Iterator[Box]:

@@ -6,6 +6,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
@@ -44,6 +45,7 @@ class Checkpointer:
         self._met = Peers(None if alone else group) if alone or group is not None else None
         self._plan: CachedPlan | None = None
         self._thread: threading.Thread | None = None
+        self._last_future: list[Future[Saved]] = []
         self._copied: threading.Event | None = None
         self._may_overlap = True
         self._hook: Any = None
@@ -122,6 +124,8 @@ class Checkpointer:
         """Returns when no save is running in the background, however it ended."""
         # A future's callbacks run on the save's own thread.
         if self._thread and self._thread is not threading.current_thread():
+            # Not by the join alone: one that Ctrl-C has interrupted takes the thread for ended.
+            futures.wait(self._last_future)
             self._thread.join()
 
     def close(self) -> None:
@@ -164,7 +168,7 @@ class Checkpointer:
             self._hook = register_optimizer_step_pre_hook(_waiting_hook(weakref.ref(self)))
         self._thread = threading.Thread(target=self._finish, args=(save, future), name="drawbar-save")
         self._thread.start()
-        self._copied = save.copied
+        self._copied, self._last_future = save.copied, [future]
         return future
 
     def _finish(self, save: Save, future: Future[Saved]) -> None:

@@ -1,8 +1,11 @@
-"""Runs transfers side by side, so that one lane copies or hashes while another waits for the disk."""
+"""Runs transfers side by side, so that one thread copies or hashes while another waits for the disk."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Generic, TypeVar
 
 Task = TypeVar("Task")
 
@@ -30,37 +33,112 @@ def chunks(size: int, chunk: int = CHUNK) -> list[tuple[int, int]]:
 def in_lanes(tasks: Iterable[Task], lane: Callable[[int, Iterator[Task]], None], lanes: int = LANES) -> None:
     """Calls `lane(index, tasks)` in each of several threads, which take the tasks in order between them.
 
-    After an error no task is begun, and the error is raised once no thread is running any more. These are
-    plain threads because an executor takes no work once the main thread has ended, as it may mid-save.
+    After an error no task is begun, and the error is raised once no thread is running any more.
     """
     waiting = list(tasks)[::-1]
-    errors: list[BaseException] = []
+    crew = _Crew()
+    crew.run([partial(lane, index, crew.take(waiting)) for index in range(min(lanes, len(waiting)))])
 
-    def take() -> Iterator[Task]:
-        while not errors:
+
+@dataclass(frozen=True)
+class Stage(Generic[Task]):
+    """Each of the threads calls `begin(its index)` once, and then `work(slot, task)` for its tasks."""
+
+    threads: int
+    begin: Callable[[int], None]
+    work: Callable[[int, Task], None]
+
+
+def in_stages(tasks: Iterable[Task], slots: int, first: Stage[Task], second: Stage[Task]) -> None:
+    """Passes each task through both stages, with a slot (a buffer's number) that is its alone meanwhile.
+
+    Lanes that do both jobs fall into step when a disk completes requests in batches: all of them then hash
+    while the disk is idle. Here the disk's threads always find their next task ready. Errors are as for
+    `in_lanes`.
+    """
+    waiting = list(tasks)[::-1]
+    expected = list(waiting)
+    free: SimpleQueue[int | None] = SimpleQueue()
+    passed: SimpleQueue[tuple[int, Task] | None] = SimpleQueue()
+    for slot in range(slots):
+        free.put(slot)
+
+    def wake_everyone() -> None:
+        for _ in range(max(first.threads, second.threads)):
+            free.put(None)
+            passed.put(None)
+
+    crew = _Crew(wake_everyone)
+
+    def lead(index: int) -> None:
+        first.begin(index)
+        for task in crew.take(waiting):
+            if (slot := free.get()) is not None and not crew.errors:
+                first.work(slot, task)
+                passed.put((slot, task))
+
+    def follow(index: int) -> None:
+        second.begin(index)
+        for _ in crew.take(expected):
+            if (handed := passed.get()) is not None and not crew.errors:
+                second.work(*handed)
+                free.put(handed[0])
+
+    # The followers start first, while a core is still free to start them.
+    crew.run(
+        [
+            partial(job, index)
+            for job, stage in ((follow, second), (lead, first))
+            for index in range(min(stage.threads, len(waiting)))
+        ]
+    )
+
+
+class _Crew:
+    """Plain threads, because an executor takes no work once the main thread has ended, as it may mid-save."""
+
+    def __init__(self, after_error: Callable[[], None] = lambda: None) -> None:
+        self.errors: list[BaseException] = []
+        self._after_error = after_error
+        self._working = 0
+        self._changed = threading.Condition()
+
+    def take(self, waiting: list[Task]) -> Iterator[Task]:
+        while not self.errors:
             try:
                 task = waiting.pop()
             except IndexError:
                 return
             yield task
 
-    def work(index: int) -> None:
+    def run(self, jobs: Sequence[Callable[[], None]]) -> None:
+        started = []
         try:
-            lane(index, take())
-        except BaseException as error:
-            errors.append(error)
+            for index, job in enumerate(jobs):
+                thread = threading.Thread(target=self._work, args=(job,), name=f"drawbar-lane-{index}")
+                thread.start()
+                started.append(thread)
+            for thread in started:
+                thread.join()
+        except BaseException as interruption:
+            self.errors.insert(0, interruption)
+            self._after_error()
+            # Joining again would not do: an interrupted start or join loses track of its thread.
+            with self._changed:
+                self._changed.wait_for(lambda: not self._working)
+        if self.errors:
+            raise self.errors[0]
 
-    started = []
-    try:
-        for index in range(min(lanes, len(waiting))):
-            thread = threading.Thread(target=work, args=(index,), name=f"drawbar-lane-{index}")
-            thread.start()
-            started.append(thread)
-        for thread in started:
-            thread.join()
-    except BaseException as interruption:
-        errors.insert(0, interruption)
-        for thread in started:
-            thread.join()
-    if errors:
-        raise errors[0]
+    def _work(self, job: Callable[[], None]) -> None:
+        with self._changed:
+            self._working += 1
+        try:
+            if not self.errors:
+                job()
+        except BaseException as error:
+            self.errors.append(error)
+            self._after_error()
+        finally:
+            with self._changed:
+                self._working -= 1
+                self._changed.notify()

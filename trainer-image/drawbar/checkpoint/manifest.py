@@ -1,6 +1,7 @@
 """manifest.json, which makes a folder a checkpoint. What is read from one is checked before it is used."""
 
 import datetime
+import functools
 import json
 import math
 import os
@@ -84,7 +85,17 @@ def compact_json(value: Any) -> str:
 
 
 def tensors_json(tensors: dict[str, TensorRecord]) -> str:
-    return compact_json({name: record.to_json() for name, record in tensors.items()})
+    """Most tensors are laid out like many others, so each layout is encoded once."""
+
+    @functools.cache
+    def encoded(dtype: str, shape: Shape, *pieces: tuple[int, Box]) -> str:
+        return compact_json(TensorRecord(dtype, shape, list(pieces)).to_json())
+
+    entries = (
+        f"{json.dumps(name)}:{encoded(dtype, shape, *pieces)}"
+        for name, (dtype, shape, pieces) in tensors.items()
+    )
+    return f"{{{','.join(entries)}}}"
 
 
 def with_checksum(document: str) -> bytes:

@@ -1,9 +1,10 @@
 """Decides which rank writes which piece of each tensor. Pure functions."""
 
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from drawbar.checkpoint.boxes import Box, Shape, tile
+from drawbar.checkpoint.boxes import Box, Shape, shared_box, tile
 from drawbar.checkpoint.errors import UnsupportedState
 from drawbar.checkpoint.header import size_of
 from drawbar.checkpoint.manifest import TensorRecord
@@ -23,7 +24,10 @@ class Holding(NamedTuple):
     @classmethod
     def from_json(cls, row: list[Any]) -> "Holding":
         name, dtype, shape, (start, size), first_holder_writes = row
-        return cls(name, dtype, tuple(shape), Box(tuple(start), tuple(size)), first_holder_writes)
+        box = shared_box(tuple(start), tuple(size))
+        return cls(
+            name, sys.intern(dtype), box.size if size == shape else tuple(shape), box, first_holder_writes
+        )
 
 
 def find_differing(holdings: Sequence[Sequence[Holding]], prints: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -61,27 +65,26 @@ def assign(
                 if not (ranks and first_holder_writes):
                     ranks.append(rank)
 
-    sizes = {(name, box): size_of(tensors[name].dtype, box.size) for name, box in holders}
-    too_large = max(_SMALLEST_SPLIT, sum(sizes.values()) // (4 * len(holdings)))
+    pieces = [
+        (ranks, size_of(tensors[name].dtype, box.size), tensors[name], box)
+        for (name, box), ranks in holders.items()
+    ]
+    too_large = max(_SMALLEST_SPLIT, sum(piece[1] for piece in pieces) // (4 * len(holdings)))
     loads = [0] * len(holdings)
 
-    def give(name: str, box: Box, rank: int) -> None:
-        tensors[name].pieces.append((rank, box))
-        loads[rank] += size_of(tensors[name].dtype, box.size)
+    def give(record: TensorRecord, box: Box, size: int, rank: int) -> None:
+        record.pieces.append((rank, box))
+        loads[rank] += size
 
     # What only one rank can write comes first, then the rest from large to small.
-    for name, box in sorted(holders, key=lambda piece: (len(holders[piece]) > 1, -sizes[piece])):
-        ranks = holders[name, box]
-        if not box.volume and tensors[name].pieces:
+    for ranks, size, record, box in sorted(pieces, key=lambda piece: (len(piece[0]) > 1, -piece[1])):
+        if not size and record.pieces:
             continue
-        if (
-            sizes[name, box] > too_large
-            and (parts := min(len(ranks), box.size[0], sizes[name, box] // too_large + 1)) > 1
-        ):
+        if size > too_large and (parts := min(len(ranks), box.size[0], size // too_large + 1)) > 1:
             for rank, part in zip(sorted(ranks, key=loads.__getitem__), box.split_rows(parts), strict=False):
-                give(name, part, rank)
+                give(record, part, size_of(record.dtype, part.size), rank)
         else:
-            give(name, box, min(ranks, key=loads.__getitem__))
+            give(record, box, size, min(ranks, key=loads.__getitem__))
 
     for name, record in tensors.items():
         if not tile([box for _, box in record.pieces], record.shape):

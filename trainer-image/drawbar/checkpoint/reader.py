@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from drawbar.checkpoint import cuda, disk, header
 from drawbar.checkpoint.boxes import Box
 from drawbar.checkpoint.checksums import BLOCK, checksums
 from drawbar.checkpoint.errors import malformed
-from drawbar.checkpoint.lanes import chunks, in_lanes
+from drawbar.checkpoint.lanes import chunks, in_stages
 from drawbar.checkpoint.manifest import Manifest, TensorRecord, parse_tensor_type
 from drawbar.checkpoint.routes import Route, Router, weakest
 from drawbar.checkpoint.spans import Span, Spans
@@ -95,27 +95,30 @@ class Reader:
             for rank, record in zip(spans, records, strict=False)
             for offset, size in _transfers(spans[rank], record.size, route.chunk)
         ]
-        buffers = self._router.lane_buffers(route, max(record.size for record in records), route.read_lanes)
+        buffers = self._router.lane_buffers(route, max(record.size for record in records))
         cuda.finish_queued_work(request.target for request in requests)
         files = _OpenShards(self, route, Counter(rank for rank, _, _ in tasks))
 
-        @torch.inference_mode()
-        def lane(index: int, tasks: Iterator[tuple[int, int, int]]) -> None:
-            self._router.streams.enter(route.gpu, index)
-            buffer = buffers[index]
-            for rank, offset, size in tasks:
-                name = self.manifest.shards[rank]
-                record = self.manifest.files[name]
-                files.read(rank, buffer.memory(0, size), size, offset)
-                record.check(self.folder / name, offset, buffer.checksums(0, size, record.algorithm))
+        def fetch(slot: int, task: tuple[int, int, int]) -> None:
+            rank, offset, size = task
+            files.read(rank, buffers[slot].memory(0, size), size, offset)
+
+        def deliver(slot: int, task: tuple[int, int, int]) -> None:
+            rank, offset, size = task
+            buffer, name = buffers[slot], self.manifest.shards[rank]
+            record, path = self.manifest.files[name], self.folder / name
+            for start, count in chunks(size, route.stride):
+                position = offset + start
+                record.check(path, position, buffer.checksums(start, count, record.algorithm))
                 try:
-                    spans[rank].copy(buffer.tensor, offset, size, into_buffer=False, gpu=route.gpu)
+                    spans[rank].copy(buffer.tensor[start:], position, count, into_buffer=False, gpu=route.gpu)
                 finally:
                     cuda.drain(route.gpu)
-                self._router.meter.add(size)
+            self._router.meter.add(size)
 
+        stages = self._router.disk_stage(route, fetch), self._router.memory_stage(route, deliver)
         try:
-            in_lanes(tasks, lane, route.read_lanes)
+            in_stages(tasks, route.buffers, *stages)
         finally:
             files.close()
         return weakest(files.ios or [route.io])

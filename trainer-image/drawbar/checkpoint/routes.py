@@ -11,9 +11,9 @@ import torch
 
 from drawbar.checkpoint import cuda, disk, gds
 from drawbar.checkpoint.buffers import Buffer, DeviceBuffer, HostBuffer
-from drawbar.checkpoint.checksums import DOT64, XXH3
+from drawbar.checkpoint.checksums import BLOCK, DOT64, XXH3
 from drawbar.checkpoint.errors import CheckpointError, GdsUnproven
-from drawbar.checkpoint.lanes import CHUNK, LANES, Meter
+from drawbar.checkpoint.lanes import LANES, Meter, Stage, Task
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +22,9 @@ IO_VARIABLE = "DRAWBAR_CHECKPOINT_IO"
 _BEST_FIRST = ("gds", "kvikio", "direct", "buffered")
 # kvikio waits for the default stream before each transfer, so its transfers are few and large.
 _KVIKIO_CHUNK = 64 << 20
-# Enough that the disk still has reads queued while several lanes hash and copy.
-_HOST_READ_LANES = 8
+_HOST_CHUNK = 16 << 20
+# Four are with the disk, while the others are filled or emptied.
+_HOST_BUFFERS = 7
 # Memory that a snapshot must leave free on a GPU.
 _GPU_RESERVE = 2 << 30
 
@@ -43,11 +44,16 @@ class Route:
 
     @property
     def chunk(self) -> int:
-        return _KVIKIO_CHUNK if self.uses_kvikio else CHUNK
+        return _KVIKIO_CHUNK if self.uses_kvikio else _HOST_CHUNK
 
     @property
-    def read_lanes(self) -> int:
-        return LANES if self.uses_kvikio else _HOST_READ_LANES
+    def stride(self) -> int:
+        """How much is copied and hashed in one go. On a CPU, the second pass then finds it in the cache."""
+        return self.chunk if self.gpu or self.uses_kvikio else BLOCK
+
+    @property
+    def buffers(self) -> int:
+        return LANES if self.uses_kvikio else _HOST_BUFFERS
 
     @property
     def algorithm(self) -> str:
@@ -122,14 +128,29 @@ class Router:
                 logger.info("GPUDirect Storage does not work at %s: %s", path, self._causes[key])
         return self._causes[key]
 
-    def lane_buffers(self, route: Route, largest: int, lanes: int) -> list[Buffer]:
-        """One buffer for each lane, for transfers of at most `largest` bytes."""
+    def memory_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
+        """For copying and hashing. Threads beyond the cores would keep the disk's threads waiting for one."""
+        return self._stage(route, "memory", min(LANES, os.cpu_count() or 1), work)
+
+    def disk_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
+        return self._stage(route, "disk", LANES, work)
+
+    def _stage(self, route: Route, name: str, threads: int, work: Callable[[int, Task], None]) -> Stage[Task]:
+        def begin(index: int) -> None:
+            self.streams.enter(route.gpu, (name, index))
+
+        return Stage(threads, begin, torch.inference_mode()(work))
+
+    def lane_buffers(self, route: Route, largest: int) -> list[Buffer]:
+        """One buffer for each slot, for transfers of at most `largest` bytes."""
         if route.uses_kvikio:
-            return [_device_buffer(route, min(largest, route.chunk)) for _ in range(lanes)]
-        self._lane_buffers += [HostBuffer(CHUNK) for _ in range(lanes - len(self._lane_buffers))]
+            return [_device_buffer(route, min(largest, route.chunk)) for _ in range(route.buffers)]
+        self._lane_buffers += [
+            HostBuffer(route.chunk) for _ in range(route.buffers - len(self._lane_buffers))
+        ]
         for buffer in self._lane_buffers:
             buffer.pin_for(route.gpu)
-        return list(self._lane_buffers[:lanes])
+        return list(self._lane_buffers)
 
     def snapshot_buffer(self, route: Route, size: int) -> Buffer | None:
         """Room for a whole shard, kept for the next save. None if it must be on a GPU that has no room."""

@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from drawbar.checkpoint import cuda
-from drawbar.checkpoint.boxes import Box
+from drawbar.checkpoint.boxes import Box, shared_box
 from drawbar.checkpoint.collect import Collected, Item, collect
 from drawbar.checkpoint.coordinator import Coordinator
 from drawbar.checkpoint.destinations import Destination, shard_name
@@ -75,7 +75,7 @@ class Save:
         self._shard = shard_name(self._peers.rank, order["suffix"])
         if order["pieces"] is not None:
             self._plan.pieces = [
-                (name, Box(tuple(start), tuple(size))) for name, start, size in order["pieces"]
+                (name, shared_box(tuple(start), tuple(size))) for name, start, size in order["pieces"]
             ]
         found, self._found = self._found, Collected()
         own_keys = set(order["own_keys"])

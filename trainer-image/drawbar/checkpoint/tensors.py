@@ -51,10 +51,14 @@ class Locator:
         local: torch.Tensor = tensor._local_tensor if distributed else tensor  # type: ignore[attr-defined]
         if problem := _problem(local):
             raise UnsupportedState(f"{dotted(path)} is {problem}, which a checkpoint cannot hold")
-        shape = tuple(tensor.shape)
-        box = self._box(tensor, local, path) if distributed else Box.whole(shape)
+        whole = Box.whole(tensor.shape)
+        box = self._box(tensor, local, path) if distributed else whole
         return Local(
-            local.detach() if local.requires_grad else local, _NAMES[local.dtype], shape, box, distributed
+            local.detach() if local.requires_grad else local,
+            _NAMES[local.dtype],
+            whole.size,
+            box,
+            distributed,
         )
 
     def _box(self, tensor: Any, local: torch.Tensor, path: KeyPath) -> Box:

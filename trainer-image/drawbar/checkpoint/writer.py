@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from drawbar.checkpoint import cuda, disk
 from drawbar.checkpoint.buffers import Buffer
 from drawbar.checkpoint.errors import CheckpointError
 from drawbar.checkpoint.header import lay_out
-from drawbar.checkpoint.lanes import LANES, chunks, in_lanes
+from drawbar.checkpoint.lanes import LANES, chunks, in_lanes, in_stages
 from drawbar.checkpoint.manifest import FileRecord
 from drawbar.checkpoint.routes import Route, Router
 from drawbar.checkpoint.spans import Span, Spans
@@ -55,11 +56,17 @@ class ShardWriter:
     def write(self) -> Written:
         """Reads the live tensors, so nothing may change them until it returns."""
         spans = self._spans(self._pieces, with_header=True)
-        buffers = self._router.lane_buffers(self._route, self._layout.size, LANES)
+        buffers = self._router.lane_buffers(self._route, self._layout.size)
 
-        def fill(lane: int, offset: int, size: int) -> tuple[Buffer, int]:
-            spans.copy(buffers[lane].tensor, offset, size, into_buffer=True, gpu=self._route.gpu)
-            return buffers[lane], 0
+        def fill(slot: int, offset: int, size: int) -> tuple[Any, str]:
+            route, buffer, sums = self._route, buffers[slot], []
+            for start, count in chunks(size, route.stride):
+                try:
+                    spans.copy(buffer.tensor[start:], offset + start, count, into_buffer=True, gpu=route.gpu)
+                finally:
+                    cuda.drain(route.gpu)
+                sums.append(buffer.checksums(start, count, route.algorithm))
+            return buffer.memory(0, size), "".join(sums)
 
         return self._write_chunks(fill)
 
@@ -100,11 +107,11 @@ class ShardWriter:
                 for event in (copied, *ready.values()):
                     event.set()
 
-        def when_ready(lane: int, offset: int, size: int) -> tuple[Buffer, int]:
+        def when_ready(slot: int, offset: int, size: int) -> tuple[Any, str]:
             ready[offset].wait()
             if errors:
                 raise errors[0]
-            return image, offset
+            return image.memory(offset, size), image.checksums(offset, size, self._route.algorithm)
 
         def finish() -> Written:
             copier = threading.Thread(target=copy_the_rest, name="drawbar-snapshot")
@@ -144,28 +151,26 @@ class ShardWriter:
 
         in_lanes(chunks(self._layout.size, self._route.chunk), lane, lanes)
 
-    def _write_chunks(self, locate: Callable[[int, int, int], tuple[Buffer, int]]) -> Written:
-        """`locate(lane, offset, size)` gives the buffer that holds a chunk, and where in it."""
+    def _write_chunks(self, prepare: Callable[[int, int, int], tuple[Any, str]]) -> Written:
+        """`prepare(slot, offset, size)` gives the memory that holds a chunk, and its checksums."""
         route, size = self._route, self._layout.size
         sums = {}
+        prepared = {}
 
-        @torch.inference_mode()
-        def lane(index: int, tasks: Iterator[tuple[int, int]]) -> None:
-            self._router.streams.enter(route.gpu, index)
-            for offset, count in tasks:
-                try:
-                    buffer, start = locate(index, offset, count)
-                finally:
-                    cuda.drain(route.gpu)
-                sums[offset] = buffer.checksums(start, count, route.algorithm)
-                target.write(buffer.memory(start, count), count, offset)
-                self._router.meter.add(count)
+        def stage(slot: int, task: tuple[int, int]) -> None:
+            prepared[slot], sums[task[0]] = prepare(slot, *task)
 
+        def store(slot: int, task: tuple[int, int]) -> None:
+            offset, count = task
+            target.write(prepared.pop(slot), count, offset)
+            self._router.meter.add(count)
+
+        stages = self._router.memory_stage(route, stage), self._router.disk_stage(route, store)
         with (
             disk.created(self._path, size, route.io == "direct") as file,
             route.over(file, writing=True) as target,
         ):
-            in_lanes(chunks(size, route.chunk), lane)
+            in_stages(chunks(size, route.chunk), route.buffers, *stages)
         record = FileRecord(size, route.algorithm, "".join(sums[offset] for offset in sorted(sums)))
         return record, route.taken(file)
 

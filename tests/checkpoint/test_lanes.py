@@ -1,0 +1,97 @@
+import threading
+
+import pytest
+
+from drawbar.checkpoint.lanes import Stage, in_stages
+from tests.checkpoint.interrupts import interruptible
+
+PATIENCE = 30
+
+
+def stage(work, threads=2, begin=lambda index: None):
+    return Stage(threads, begin, work)
+
+
+def nothing(slot, task):
+    pass
+
+
+def lanes_running():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("drawbar-lane")]
+
+
+@pytest.mark.parametrize(("tasks", "slots"), [(0, 3), (1, 3), (500, 1), (500, 7)])
+def test_each_task_passes_both_stages_once_with_a_slot_of_its_own(tasks, slots):
+    held, done = {}, []
+
+    def fill(slot, task):
+        assert slot in range(slots)
+        assert held.setdefault(slot, task) == task
+
+    def empty(slot, task):
+        assert held.pop(slot) == task
+        done.append(task)
+
+    in_stages(range(tasks), slots, stage(fill), stage(empty, threads=4))
+    assert sorted(done) == list(range(tasks))
+
+
+def test_the_first_stage_fills_every_slot_while_the_second_is_busy():
+    filled, all_filled = [], threading.Event()
+
+    def fill(slot, task):
+        filled.append(task)
+        if len(filled) == 5:
+            all_filled.set()
+
+    def empty(slot, task):
+        assert all_filled.wait(PATIENCE)
+        assert task or filled == [0, 1, 2, 3, 4]
+
+    in_stages(range(9), 5, stage(fill, threads=1), stage(empty, threads=1))
+    assert filled == list(range(9))
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize("at", [0, 20, 99])
+def test_an_error_in_either_stage_is_raised_once_no_thread_is_left(failing, at):
+    begun = []
+
+    def fail(slot, task):
+        begun.append(task)
+        if task == at:
+            raise OSError("no room")
+
+    stages = [stage(nothing, threads=4), stage(nothing, threads=4)]
+    stages[failing] = stage(fail, threads=1)
+    with pytest.raises(OSError, match="no room"):
+        in_stages(range(100), 3, *stages)
+    assert begun[-1] == at
+    assert not lanes_running()
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_thread_that_cannot_begin_leaves_no_other_waiting(failing):
+    def refuse(index):
+        raise RuntimeError("no stream")
+
+    stages = [stage(nothing), stage(nothing)]
+    stages[failing] = stage(nothing, begin=refuse)
+    with pytest.raises(RuntimeError, match="no stream"):
+        in_stages(range(100), 3, *stages)
+    assert not lanes_running()
+
+
+def test_an_interrupt_waits_for_the_transfer_under_way():
+    finished = []
+
+    def transfer(slot, task):
+        if task == 3:
+            interrupt()
+            # Time enough for a caller that does not wait to be seen returning.
+            threading.Event().wait(0.2)
+        finished.append(task)
+
+    with interruptible() as interrupt:
+        in_stages(range(100), 2, stage(nothing, threads=1), stage(transfer, threads=1))
+    assert finished == [0, 1, 2, 3]
