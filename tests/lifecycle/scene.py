@@ -42,6 +42,7 @@ class Scene:
         self.pods, self.directives, self.actions, self.events = {}, {}, [], []
         self.step = self.saved = 0
         self._heard, self._offer, self._taken = {}, None, None
+        self._connected_at = {}
         self.settle()
 
     # What tests look at.
@@ -150,6 +151,7 @@ class Scene:
         """No agent reaches the new one before `reconnect`."""
         self.now = self.listening_since = self.now + after
         self._heard, self._offer, self.directives, self.mute = {}, None, {}, set(self.nodes)
+        self._connected_at = {}
         return self.settle()
 
     def reconnect(self, *indexes):
@@ -205,6 +207,7 @@ class Scene:
             report is not None and not (pod.finished or pod.name in self.hung_up),
         )
         link = {"report": report, "heard_at": heard_at, "connected": connected}
+        link["connected_at"] = self._connected_at.setdefault(pod.id, self.now) if connected else 0
         return replace(pod, node_ready=node.ready, node_fault=node.fault, **link)
 
     def _pass(self):
@@ -245,6 +248,7 @@ class Scene:
         elif not pod.started:
             started = {
                 "started": True,
+                "seen_started_at": self.now,
                 "ip": f"ip-{pod.name}",
                 "report": wire.Report(port=1) if has_agent else None,
             }

@@ -1,5 +1,7 @@
 """From a new job to running ranks, and every way in which pods fail to get there."""
 
+import pytest
+
 from drawbar_api import wire
 from drawbar_operator.lifecycle import Create, Exit, Problem, Ungate
 from tests.lifecycle.scene import Scene
@@ -110,6 +112,37 @@ def test_one_pod_that_does_not_start_in_time_is_placed_elsewhere(launch):
 
     assert (scene.status.phase, scene.last.reason, scene.last.worker) == ("Running", "StartTimeout", 1)
     assert scene.avoided == {"n1": "StartTimeout"}
+
+
+def never_heard(since=1_000_000):
+    return {"started": True, "seen_started_at": since}
+
+
+@pytest.mark.parametrize(("timeout", "patience"), [("30m", 180), ("2h", 720), ("5m", 120)])
+def test_a_pod_that_cannot_reach_the_operator_while_its_peer_does_is_soon_placed_elsewhere(timeout, patience):
+    scene = Scene(fates={"n1": never_heard()}, recovery={"startTimeout": timeout})
+    assert scene.wait(patience).state == ("Starting", "StartingPods")
+
+    assert scene.wait(1).state == ("Running", "Training")
+    assert (scene.avoided, scene.restarts) == ({"n1": "Unreachable"}, (0, 0))
+    assert "has not reached the operator" in scene.noted("Unreachable")[0]
+
+
+def test_the_time_that_an_image_took_to_pull_does_not_make_its_pod_unreachable():
+    scene = Scene(fates={"n1": {}}).wait(600)
+    scene.fates = {"n1": never_heard(scene.now)}
+
+    assert not scene.wait(180).avoided
+    assert scene.wait(1).avoided == {"n1": "Unreachable"}
+
+
+def test_no_node_is_blamed_for_the_time_in_which_no_agent_could_reach_the_operator():
+    scene = Scene(fates=dict.fromkeys(EVERYWHERE, never_heard()))
+    assert not scene.wait(900).avoided
+    scene.fates = {}
+
+    assert not scene.change(0, report=wire.Report(port=1)).wait(180).avoided
+    assert scene.wait(1).avoided == {"n1": "Unreachable"}
 
 
 def test_the_operators_absence_does_not_count_towards_the_start_timeout():

@@ -8,6 +8,13 @@ from tests.lifecycle.scene import Scene
 from tests.tables import table
 
 
+def test_the_total_stays_through_a_restart_until_a_step_says_otherwise():
+    scene = Scene().steps(4, save=True).crash()
+
+    assert scene.say(progress=wire.Progress(4)).status.progress.total_steps == 100
+    assert scene.say(progress=wire.Progress(5)).status.progress.total_steps is None
+
+
 def test_progress_and_the_newest_checkpoint_are_shown():
     status = Scene().steps(4, save=True).steps(3).status.to_json()
 

@@ -3,6 +3,8 @@
 import asyncio
 from itertools import permutations
 
+import pytest
+
 from drawbar_api.status import JobStatus
 from drawbar_operator.kube.cache import Cache
 from drawbar_operator.kube.client import JOBS, NODES, PODS
@@ -12,7 +14,7 @@ from drawbar_operator.lifecycle import Create, Delete, Ungate
 from drawbar_operator.metrics.vitals import Vitals
 from drawbar_operator.settings import Settings
 from tests.api.bad_jobs import manifest
-from tests.api.jobs import UID, job, patched
+from tests.api.jobs import CLAIM, UID, job, patched
 from tests.operator.memory_api import MemoryApi
 from tests.operator.objects import node, pod, stored
 
@@ -81,6 +83,20 @@ def test_an_edit_that_only_the_api_server_accepts_keeps_the_last_good_spec():
     cache.put(JOBS, a_job(2, workers={"resources": {"limits": {"cpu": -1}}}))
 
     assert cache.jobs[UID].job.spec.image == "good"
+    assert "spec.workers.resources.limits.cpu" in cache.jobs[UID].invalid
+
+
+@pytest.mark.parametrize(("timeout", "kept"), [("3h", "3h"), ("soon", job().spec.recovery.hang_timeout)])
+def test_a_new_operator_keeps_what_it_can_read_of_a_running_jobs_bad_spec(timeout, kept):
+    bad = a_job(
+        workers={"resources": {"limits": {"cpu": -1}}}, checkpoint=CLAIM, recovery={"hangTimeout": timeout}
+    )
+    cache = Cache(Settings())
+
+    cache.put(JOBS, bad | {"status": {"phase": "Running", "attempt": 1}})
+
+    spec = cache.jobs[UID].job.spec
+    assert (spec.checkpoint.claim_name, spec.recovery.hang_timeout) == (CLAIM["claimName"], kept)
     assert "spec.workers.resources.limits.cpu" in cache.jobs[UID].invalid
 
 

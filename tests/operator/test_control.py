@@ -1,9 +1,11 @@
-"""A whole term of leadership, on an API server whose watches lag. The jobs have no agents."""
+"""A whole term of leadership, on an API server whose watches lag. Most of the jobs have no agents."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
+from drawbar_api import wire
 from drawbar_api.names import JOB_LABEL
 from drawbar_operator.channel import tls
 from drawbar_operator.control.term import Term
@@ -50,7 +52,15 @@ class Cluster(MemoryApi):
                 cache.remove(resource, raw["metadata"]["uid"]) if deleted else cache.put(resource, raw)
 
         self.watch = lambda *event: asyncio.get_running_loop().call_later(WATCH_LAG, deliver, *event)
-        self._term = asyncio.create_task(Term(settings, self, cache, self.vitals, tls.issue()).run())
+        term = Term(settings, self, cache, self.vitals, tls.issue())
+        self._agents, self._term = term._context.agents, asyncio.create_task(term.run())
+
+    async def be_the_agent_of(self, pod):
+        async def next_report():
+            await asyncio.sleep(1)
+            return wire.encode(wire.Report())
+
+        await self._agents._converse(pod["metadata"]["uid"], Mock(readuntil=next_report), Mock())
 
     def submit(self, name, count=1, **spec):
         defaults = {"launch": "PerPod", "workers": {"count": count, "gpusPerWorker": 1}}
@@ -189,6 +199,21 @@ async def test_a_pod_of_another_namespace_is_not_a_jobs_whatever_it_says():
     await cluster.run()
 
     assert (cluster.state("job")[0], cluster.writes) == ("Running", [])
+
+
+async def test_a_pod_is_unreachable_by_how_long_this_operator_has_heard_its_peer_and_not_it():
+    cluster = Cluster(nodes=3)
+    await _started(cluster, count=2, launch="PerRank")
+    heard, unheard = cluster.pods("job")
+    await asyncio.sleep(200)
+    agent = asyncio.create_task(cluster.be_the_agent_of(heard))
+
+    await asyncio.sleep(170)
+    assert not cluster.get(JOBS, "job")["status"].get("avoidedNodes")
+    await asyncio.sleep(20)
+    [avoided] = cluster.get(JOBS, "job")["status"]["avoidedNodes"]
+    assert (avoided["node"], avoided["reason"]) == (pinned_node(unheard), "Unreachable")
+    agent.cancel()
 
 
 async def _started(cluster, **spec):

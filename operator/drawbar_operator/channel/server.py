@@ -19,6 +19,7 @@ _PAUSE_SECONDS = 0.002
 class Link:
     report: wire.Report | None = None
     heard_at: float = 0
+    connected_at: float = 0
     directive: wire.Directive | None = None
     writer: asyncio.StreamWriter | None = None
 
@@ -108,7 +109,7 @@ class AgentServer:
         report = await _read(reader, wire.Report)
         if link.writer:
             link.writer.transport.abort()
-        link.writer, known = writer, None
+        link.writer, link.connected_at, known = writer, time.time(), None
         try:
             self._send(link)
             while link.writer is writer:

@@ -37,6 +37,7 @@ class JobLoop:
         self._progress_seconds = parse_duration(context.settings.progress_interval)
         self._wake = asyncio.Event()
         self._stored_status, self._stored_at = job.status, 0.0
+        self._seen_started: dict[str, float] = {}
         self.job = job  # with the latest status, stored or not
         self.looked = asyncio.Event()  # its first pass is over
         self.clearance = Clearance(context)
@@ -88,6 +89,9 @@ class JobLoop:
         started, offer, now = time.thread_time(), self.offer, context.now()
         job = stored.job.model_copy(update={"status": status})
         owned = self._owned_pods()
+        self._seen_started = {
+            pod.uid: self._seen_started.get(pod.uid, now) for pod in owned if pod.pod.started
+        }
         world = lifecycle.World(
             job=job,
             pods=[self._view(pod) for pod in owned],
@@ -124,6 +128,8 @@ class JobLoop:
             report=link.report if link else None,
             heard_at=link.heard_at if link else 0,
             connected=link is not None and link.writer is not None,
+            connected_at=link.connected_at if link else 0,
+            seen_started_at=self._seen_started.get(owned.uid),
         )
 
     async def _store(self, job: TrainingJob, decision: lifecycle.Decision, now: float) -> bool:

@@ -8,6 +8,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from drawbar_api.job import InvalidJob, TrainingJob, parse_job
@@ -27,6 +28,17 @@ _REMEMBER_DELETED_SECONDS = 300
 class StoredJob:
     job: TrainingJob
     invalid: str | None = None  # why the spec cannot be read; `job` then has a stand-in
+
+
+def _salvaged_spec(raw: Json) -> Json:
+    """For a job whose last readable spec is not known. Ranks that still run must keep their time limits."""
+    spec: Json = {"command": ["false"]}
+    for section in ("checkpoint", "recovery") if raw.get("status", {}).get("attempt") else ():
+        with suppress(KeyError, InvalidJob):
+            wider = spec | {section: raw["spec"][section]}
+            parse_job(raw | {"spec": wider})
+            spec = wider
+    return spec
 
 
 class Cache:
@@ -99,7 +111,7 @@ class Cache:
             self.jobs[uid] = StoredJob(parse_job(raw))
         except InvalidJob as error:
             known = self.jobs.get(uid)
-            stand_in = known.job.spec.to_json() if known else {"command": ["false"]}
+            stand_in = known.job.spec.to_json() if known else _salvaged_spec(raw)
             self.jobs[uid] = StoredJob(parse_job(raw | {"spec": stand_in}), str(error))
         self.on_job_change(uid)
 

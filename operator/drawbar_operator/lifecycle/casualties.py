@@ -5,7 +5,7 @@ from drawbar_operator.lifecycle import nodes
 from drawbar_operator.lifecycle.causes import Cause, failure_cause, failure_of, where
 from drawbar_operator.lifecycle.draft import Draft
 from drawbar_operator.lifecycle.model import Pod, Problem
-from drawbar_operator.lifecycle.silence import dead_idlers
+from drawbar_operator.lifecycle.silence import dead_idlers, unreachable
 from drawbar_operator.orders import program
 
 # The scheduler's view of a pod that has just left may lag behind ours.
@@ -28,6 +28,10 @@ def clear_away(draft: Draft, pods: list[Pod]) -> Cause | None:
     for pod in dead_idlers(draft, pods):
         draft.retire(pod)
         nodes.avoid_lost(draft, pod.node)
+    for pod in unreachable(draft, [pod for pod in pods if pod.id not in draft.retired]):
+        draft.note("Unreachable", f"{_why_unready(pod)}, though others have; it is replaced", warning=True)
+        draft.retire(pod)
+        nodes.avoid(draft, pod.node, "Unreachable", nodes.REJECTING_SECONDS)
     crashed = []
     for pod in pods:
         if pod.id in draft.retired:

@@ -55,6 +55,8 @@ class Pod:
     report: wire.Report | None = None
     heard_at: float = 0
     connected: bool = False
+    connected_at: float = 0
+    seen_started_at: float | None = None  # by the operator's clock, since a node's may be wrong
 
     @property
     def leaving(self) -> bool:

@@ -78,7 +78,10 @@ def _observe_steps(draft: Draft, steps: list[wire.Progress], first_step: int) ->
     latest = max(steps, key=lambda progress: progress.step)
     if latest.step < shown.step:
         return  # only some agents are back after a restart of the operator
-    shown.step, shown.total_steps = latest.step, latest.total_steps
+    shown.step = latest.step
+    # Ranks that have only just restored have not yet said where they are heading.
+    if latest.total_steps is not None or latest.step > first_step:
+        shown.total_steps = latest.total_steps
     shown.loss = _first_number([progress.loss for progress in steps]) or shown.loss
     shown.validation_loss = _first_number([p.validation_loss for p in steps]) or shown.validation_loss
     control.kept_seconds = latest.kept_seconds

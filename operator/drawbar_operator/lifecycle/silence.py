@@ -6,11 +6,15 @@ witness: Kubernetes has lost the node too, or other agents are heard and their r
 
 import math
 
+from drawbar_api.units import parse_duration
 from drawbar_operator.lifecycle.draft import Draft
 from drawbar_operator.lifecycle.model import Pod
 
 # Peers count as stuck after this many times a step's usual length.
 _STEPS_OF_PATIENCE = 3
+# An agent dials as soon as its container runs, so it gets this share of the start timeout, and this at least.
+_DIALLING_SHARE = 0.1
+_DIALLING_SECONDS = 120
 
 
 def _silent_for(draft: Draft, pod: Pod) -> float:
@@ -51,6 +55,20 @@ def dead_idlers(draft: Draft, idlers: list[Pod]) -> list[Pod]:
         return silent and (others_are_heard or not pod.node_ready)
 
     return [pod for pod in idlers if is_dead(pod)]
+
+
+def unreachable(draft: Draft, idlers: list[Pod]) -> list[Pod]:
+    """Those that run and have never been heard, while a peer has been all along: their network is down."""
+    unheard = [(pod, pod.seen_started_at) for pod in idlers if pod.report is None and not pod.exit]
+    if not unheard:
+        return []
+    witnessed = min(
+        (pod.connected_at for pod in draft.pods.values() if is_heard(draft, pod)), default=math.inf
+    )
+    patience = max(_DIALLING_SECONDS, _DIALLING_SHARE * parse_duration(draft.spec.recovery.start_timeout))
+    return [
+        pod for pod, since in unheard if since is not None and draft.now - max(since, witnessed) > patience
+    ]
 
 
 def _is_stuck(draft: Draft, pod: Pod) -> bool:
