@@ -1,6 +1,7 @@
 """The real kvikio and cuFile. Each test has a process of its own, as neither can be unloaded."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -85,7 +86,7 @@ for _ in range(2):
     try:
         gds.forbid_fallbacks()
     except RuntimeError as error:
-        print(gds.cause_of(error))
+        print("cause:", gds.cause_of(error))
 """
 
 
@@ -94,8 +95,8 @@ def open_the_driver(kvikio, folder):
     settings = folder / "cufile.json"
     settings.write_text('{"properties": {"allow_compat_mode": true, "force_compat_mode": true}}')
     os.environ["CUFILE_ENV_PATH_JSON"] = str(settings)
-    causes = subprocess.check_output([sys.executable, "-c", OPEN_TWICE], cwd=folder, text=True, timeout=60)
-    return causes.splitlines(), gds.prove_gds(folder)
+    said = subprocess.check_output([sys.executable, "-c", OPEN_TWICE], cwd=folder, text=True, timeout=60)
+    return re.findall("^cause: (.*)", said, re.MULTILINE), gds.prove_gds(folder)
 
 
 @no_gpu
@@ -104,6 +105,14 @@ def test_cufile_may_not_fall_back_even_where_its_settings_allow_it(kvikio, tmp_p
     assert causes == [causes[0]] * 2
     assert causes[0].startswith("Unable to open GDS file driver: ")
     assert proof == (False, causes[0])
+
+
+def test_what_a_library_prints_does_not_become_the_verdict(tmp_path, monkeypatch):
+    (tmp_path / "kvikio.py").write_text(
+        "import atexit; atexit.register(print, 'cuFile says goodbye'); raise RuntimeError('no driver')"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert gds.prove_gds(tmp_path) == (False, "no driver")
 
 
 @no_gpu

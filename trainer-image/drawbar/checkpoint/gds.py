@@ -138,22 +138,25 @@ def prove_gds(directory: str | os.PathLike[str], timeout: float = 120) -> GdsPro
     try:
         # cuFile leaves a log in the working directory.
         with tempfile.TemporaryDirectory() as scratch:
+            # Not by standard output, to which cuFile prints too.
+            answer = Path(scratch) / "verdict"
+            answer.touch()
             child = subprocess.run(
-                [sys.executable, "-m", __name__, str(folder)],
+                [sys.executable, "-m", __name__, str(folder), str(answer)],
                 cwd=scratch,
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
                 timeout=timeout,
             )
+            verdict = answer.read_text("utf-8")
     except subprocess.TimeoutExpired:
         return GdsProof(False, f"the trial took more than {timeout:g} s")
     except OSError as error:
         return GdsProof(False, f"the trial could not start: {error}")
-    if child.returncode or not child.stdout.strip():
+    if child.returncode or not verdict:
         last_words = child.stderr.strip().rpartition("\n")[2]
         return GdsProof(False, f"the trial crashed with status {child.returncode}: {last_words}")
-    verdict = child.stdout.strip().rpartition("\n")[2]
     return GdsProof(True) if verdict == _PROVEN else GdsProof(False, verdict)
 
 
@@ -171,4 +174,4 @@ def _trial_with_cupy(directory: Path) -> str:
 
 
 if __name__ == "__main__":
-    print(_trial_with_cupy(Path(sys.argv[1])))
+    Path(sys.argv[2]).write_text(_trial_with_cupy(Path(sys.argv[1])), "utf-8", "replace")
