@@ -19,9 +19,9 @@ _PAUSE_SECONDS = 0.002
 class Link:
     report: wire.Report | None = None
     heard_at: float = 0
-    connected_at: float = 0
     directive: wire.Directive | None = None
     writer: asyncio.StreamWriter | None = None
+    connected_at: float = 0
 
 
 class _Refused(Exception):
