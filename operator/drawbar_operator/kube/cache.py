@@ -33,7 +33,9 @@ class StoredJob:
 def _salvaged_spec(raw: Json) -> Json:
     """For a job whose last readable spec is not known. Ranks that still run must keep their time limits."""
     spec: Json = {"command": ["false"]}
-    for section in ("checkpoint", "recovery") if raw.get("status", {}).get("attempt") else ():
+    if not raw.get("status", {}).get("attempt"):
+        return spec
+    for section in ("checkpoint", "recovery"):
         with suppress(KeyError, InvalidJob):
             wider = spec | {section: raw["spec"][section]}
             parse_job(raw | {"spec": wider})

@@ -110,10 +110,7 @@ class Reader:
             for start, count in chunks(size, route.stride):
                 position = offset + start
                 record.check(path, position, buffer.checksums(start, count, record.algorithm))
-                try:
-                    spans[rank].copy(buffer.tensor[start:], position, count, into_buffer=False, gpu=route.gpu)
-                finally:
-                    cuda.drain(route.gpu)
+                spans[rank].copy(buffer.tensor[start:], position, count, into_buffer=False, gpu=route.gpu)
             self._router.meter.add(size)
 
         stages = self._router.disk_stage(route, fetch), self._router.memory_stage(route, deliver)

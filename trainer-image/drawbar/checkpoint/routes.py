@@ -145,9 +145,8 @@ class Router:
         """One buffer for each slot, for transfers of at most `largest` bytes."""
         if route.uses_kvikio:
             return [_device_buffer(route, min(largest, route.chunk)) for _ in range(route.buffers)]
-        self._lane_buffers += [
-            HostBuffer(route.chunk) for _ in range(route.buffers - len(self._lane_buffers))
-        ]
+        if not self._lane_buffers:
+            self._lane_buffers = [HostBuffer(route.chunk) for _ in range(route.buffers)]
         for buffer in self._lane_buffers:
             buffer.pin_for(route.gpu)
         return list(self._lane_buffers)

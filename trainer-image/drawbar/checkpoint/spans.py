@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from drawbar.checkpoint import cuda
 from drawbar.checkpoint.boxes import Box, Shape, boxes_of_range
 
 # Handing the GIL from lane to lane takes longer than a copy of this size.
@@ -84,9 +85,12 @@ class Spans:
     def copy(
         self, buffer: torch.Tensor, position: int, size: int, *, into_buffer: bool, gpu: torch.device | None
     ) -> None:
-        """`gpu` is the device whose current stream the caller will wait for."""
+        """`gpu` is the device on whose current stream copies are queued. They are over when this ends."""
         first = bisect.bisect_right(self._reach, position)
-        for span in self.all[first : bisect.bisect_left(self._starts, position + size)]:
-            if span.end > position:
-                queue = gpu is not None and span.tensor.device == gpu
-                span.copy(buffer, position, size, into_buffer=into_buffer, queue=queue)
+        try:
+            for span in self.all[first : bisect.bisect_left(self._starts, position + size)]:
+                if span.end > position:
+                    queue = gpu is not None and span.tensor.device == gpu
+                    span.copy(buffer, position, size, into_buffer=into_buffer, queue=queue)
+        finally:
+            cuda.drain(gpu)

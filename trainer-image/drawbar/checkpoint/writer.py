@@ -61,10 +61,7 @@ class ShardWriter:
         def fill(slot: int, offset: int, size: int) -> tuple[Any, str]:
             route, buffer, sums = self._route, buffers[slot], []
             for start, count in chunks(size, route.stride):
-                try:
-                    spans.copy(buffer.tensor[start:], offset + start, count, into_buffer=True, gpu=route.gpu)
-                finally:
-                    cuda.drain(route.gpu)
+                spans.copy(buffer.tensor[start:], offset + start, count, into_buffer=True, gpu=route.gpu)
                 sums.append(buffer.checksums(start, count, route.algorithm))
             return buffer.memory(0, size), "".join(sums)
 
@@ -143,10 +140,7 @@ class ShardWriter:
         def lane(index: int, tasks: Iterator[tuple[int, int]]) -> None:
             self._router.streams.enter(gpu, ("copy", index))
             for offset, size in tasks:
-                try:
-                    spans.copy(image.tensor[offset:], offset, size, into_buffer=True, gpu=gpu)
-                finally:
-                    cuda.drain(gpu)
+                spans.copy(image.tensor[offset:], offset, size, into_buffer=True, gpu=gpu)
                 done(offset)
 
         in_lanes(chunks(self._layout.size, self._route.chunk), lane, lanes)
