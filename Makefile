@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BENCH ?= checkpoint placement training training_pretrained training_corpus run_overhead recovery scale goodput
 FAULTS ?= 100
+# For the checkpoint benchmark of test-gpu, such as --dir /mnt/nvme --gib 1.5.
+GPU_BENCH_OPTIONS ?=
 BIN := .venv/bin
 
 .PHONY: demo test lint unit images e2e chaos test-gpu bench cluster-up cluster-down generate
@@ -36,8 +38,8 @@ chaos: .venv/.dev
 
 test-gpu: .venv/.bench
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device')"
-	$(BIN)/pytest tests -m gpu
-	$(BIN)/python -m benchmarks.checkpoint --device cuda
+	$(BIN)/pytest tests -m gpu --numprocesses=auto --maxprocesses=8
+	$(BIN)/python -m benchmarks.checkpoint --device cuda $(GPU_BENCH_OPTIONS)
 
 bench: .venv/.bench
 	@missed=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed

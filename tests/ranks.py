@@ -1,4 +1,4 @@
-"""Runs a function on several gloo ranks, forked from a server that has already imported torch."""
+"""Runs a function on several ranks, forked from a server that has already imported torch."""
 
 import datetime
 import faulthandler
@@ -38,19 +38,29 @@ def start_process(function, *args):
     return process
 
 
-def run_ranks(world_size, function, *args, timeout=180):
+def sharing_one_gpu(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk by sockets."""
+    return {
+        "LOCAL_RANK": "0",
+        "NCCL_HOSTID": f"host-{rank}",
+        "NCCL_NET": "Socket",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+def run_ranks(world_size, function, *args, timeout=180, nccl=False):
     """Calls `function(*args)` on each rank of a new gloo group and returns the results in rank order.
 
     `function` must be importable, and the arguments and results picklable. Each rank has RANK, LOCAL_RANK,
     WORLD_SIZE and LOCAL_WORLD_SIZE set. If a rank raises, dies or outlasts the timeout, all are killed and
-    AssertionError carries the tracebacks.
+    AssertionError carries the tracebacks. With `nccl`, the group also carries tensors of the first GPU.
     """
     with tempfile.TemporaryDirectory(prefix="ranks-") as scratch:
         folder = Path(scratch)
         # Plain pickle copies tensors. multiprocessing's would share their memory between the ranks.
         call = pickle.dumps((function, args))
         processes = [
-            start_process(_rank_main, folder, rank, world_size, dict(os.environ), call, timeout)
+            start_process(_rank_main, folder, rank, world_size, dict(os.environ), call, timeout, nccl)
             for rank in range(world_size)
         ]
         try:
@@ -81,13 +91,15 @@ def _watch(processes, timeout):
     return None
 
 
-def _rank_main(folder, rank, world_size, environment, call, timeout):
+def _rank_main(folder, rank, world_size, environment, call, timeout, nccl):
     import torch
     import torch.distributed as dist
 
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
+    if nccl:
+        os.environ.update(sharing_one_gpu(rank))
     torch.set_num_threads(1)
     # Forks share the server's random state; real ranks do not.
     torch.seed()
@@ -98,7 +110,7 @@ def _rank_main(folder, rank, world_size, environment, call, timeout):
         try:
             function, args = pickle.loads(call)
             dist.init_process_group(
-                "gloo",
+                "cpu:gloo,cuda:nccl" if nccl else "gloo",
                 init_method=f"file://{folder}/store",
                 rank=rank,
                 world_size=world_size,

@@ -1,17 +1,11 @@
 import sys
 
 import pytest
-import torch
 
 from tests.checkpoint import kvikio_library
 from tests.ranks import preload
 
 preload("drawbar.checkpoint.standalone", "tests.checkpoint.states")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("torch finds no CUDA device")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

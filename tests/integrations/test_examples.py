@@ -1,4 +1,4 @@
-"""The example scripts as they are, on two ranks under a real agent, through the barrier of a drain."""
+"""The example scripts as they are, under a real agent, through the barrier of a drain."""
 
 import json
 import re
@@ -28,11 +28,12 @@ IMPORTS = (
 )
 
 
-@pytest.fixture(scope="module")
-def worker():
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def worker(request):
+    ranks, gpus = (2, "") if request.param == "cpu" else (1, "0")
     with tempfile.TemporaryDirectory() as folder:
-        worker = Worker(Path(folder), env={"CUDA_VISIBLE_DEVICES": ""})
-        worker.prepare((sys.executable, "-c", RUN_SCRIPT), ranks=2, preload=IMPORTS)
+        worker = Worker(Path(folder), env={"CUDA_VISIBLE_DEVICES": gpus})
+        worker.prepare((sys.executable, "-c", RUN_SCRIPT), ranks=ranks, preload=IMPORTS)
         yield worker
         worker.close()
 

@@ -1,6 +1,7 @@
 import re
 
 import pynvml
+import pytest
 from click.testing import CliRunner
 
 from drawbar_cli.app import app
@@ -48,3 +49,13 @@ def test_it_warns_of_a_card_on_few_lanes_and_of_one_that_is_lost(monkeypatch):
 def test_a_folder_that_is_not_there_is_bad_input(monkeypatch, tmp_path):
     result = doctor(monkeypatch, [], "--dir", tmp_path / "absent")
     assert result.exit_code == 2 and "does not exist" in result.stderr
+
+
+@pytest.mark.gpu
+def test_on_a_real_driver_it_finds_the_gpu_that_torch_does_and_gives_a_verdict_on_gds(tmp_path):
+    import torch
+
+    printed = CliRunner().invoke(app, ["doctor", "--dir", str(tmp_path)], catch_exceptions=False).stdout
+    assert re.search(rf"^GPU \d+: {re.escape(torch.cuda.get_device_name())}, \d+ GiB", printed, re.MULTILINE)
+    assert re.search("^GDS (works|does not work): (?!the trial)", printed, re.MULTILINE), printed
+    assert not list(tmp_path.iterdir())

@@ -239,6 +239,23 @@ def test_compute_time_singles_out_a_slow_rank_and_none_in_an_even_job(wrap):
         assert slow[place] - fast[place] > PAUSE / 2, place
 
 
+def compute_time_of_queued_work():
+    model = nn.Linear(4, 4).cuda()
+    # A tenth of a second at least, which the host does not wait for.
+    model.register_forward_hook(lambda *_: torch.cuda._sleep(300_000_000))
+    model = nn.parallel.DistributedDataParallel(model)
+    with Agent() as agent, drawbar.Run(model=model) as run:
+        for _ in run.steps(7):
+            model(torch.ones(4, device="cuda")).sum().backward()
+            torch.cuda.synchronize()
+    return agent.state.progress.compute_seconds
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_compute_time_is_that_of_the_kernels():
+    assert run_ranks(1, compute_time_of_queued_work, nccl=True)[0] > 0.09
+
+
 def one_rank_lingers(root):
     """Rank 1 stays out of a collective, and later writes slowly, until the others' agents have seen it."""
     training = Training(ddp)

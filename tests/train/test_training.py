@@ -1,10 +1,6 @@
 """Whole jobs on real ranks: `Run`, checkpoints, resumes and the output folder."""
 
-import contextlib
-import dataclasses
-import os
 import shutil
-import signal
 from unittest import mock
 
 import pytest
@@ -13,59 +9,13 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from drawbar import FatalError, link
 from drawbar.folder import Owner, claim, committed_steps
-from drawbar.train.learner import Learner
 from drawbar.train.loop import train
 from drawbar.train.output import publish
 from drawbar.train.sources import gather_sources
-from drawbar_api import names, wire
 from tests.ranks import run_ranks
+from tests.train.jobs import DROPPING, copy_of_step, one_rank, output, run_job
 from tests.train.support import LLAMA, PROSE, chat, fatal, jsonl, save_pretrained, train_spec, written
-
-DROPPING = {"config": LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}}
-
-
-def _job(spec, folder, *, environment=None, die_at=None, forbid=(), **checkpointing):
-    """Returns the progress that the agent would report, or the fatal error."""
-    settings = wire.Checkpointing(str(folder.parent), folder.name, "default/job", "uid", 0, 2, keep_last=9)
-    os.environ[names.CHECKPOINTING_ENV] = wire.encode(dataclasses.replace(settings, **checkpointing)).decode()
-    os.environ.update({names.CHECKPOINT_DIR_ENV: str(folder)} | (environment or {}))
-    step = Learner.step
-
-    def mortal_step(self, number, batch):
-        if die_at and number >= die_at and dist.get_rank() == 1 and committed_steps(folder):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return step(self, number, batch)
-
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(Learner, "step", mortal_step))
-        for name in forbid:
-            patches.enter_context(mock.patch(f"drawbar.train.{name}", side_effect=AssertionError(name)))
-        try:
-            train(spec)
-        except FatalError as error:
-            return error
-    return link.current().state.progress
-
-
-def _job_with(spec, folder, options):
-    return _job(spec, folder, **options)
-
-
-def run_job(world_size, spec, folder, **options):
-    results = run_ranks(world_size, _job_with, spec, folder, options)
-    return results[0]
-
-
-def output(folder):
-    return safetensors.torch.load((folder / "model/model.safetensors").read_bytes())
-
-
-def copy_of_step(folder, step, new):
-    name = f"step-{step:09d}"
-    shutil.copytree(folder / name, new / name)
-    return new
 
 
 @pytest.mark.parametrize(
@@ -192,7 +142,7 @@ def test_a_loss_that_is_not_finite_stops_the_job_before_it_is_checkpointed(tmp_p
 
 def _job_on_own_data(folder):
     path = written(folder / f"{dist.get_rank()}.txt", f"{dist.get_rank()} " * 99)
-    return _job(train_spec(data={"files": [str(path)]}), folder / "job")
+    return one_rank(train_spec(data={"files": [str(path)]}), folder / "job")
 
 
 def test_workers_that_see_different_data_are_stopped(tmp_path):
@@ -216,14 +166,3 @@ def test_a_restart_needs_no_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert gather_sources(spec, tmp_path).description == gather_sources(spec, tmp_path).description
     assert download.call_count == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_job_trains_and_resumes_on_a_gpu(tmp_path, compiled):
-    spec = train_spec(steps=40, compile=compiled, optimizer={"learningRate": 0.01})
-    gpu = {names.GPUS_ENV: "1"}
-    calm = run_job(1, spec, tmp_path / "calm", environment=gpu, every_steps=20)
-    resumed = run_job(1, spec, copy_of_step(tmp_path / "calm", 20, tmp_path / "resumed"), environment=gpu)
-    assert calm.validation_loss < 4
-    assert resumed.validation_loss == pytest.approx(calm.validation_loss, rel=0.01)
