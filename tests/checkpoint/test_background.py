@@ -95,7 +95,7 @@ def test_a_change_outside_the_optimizer_fails_that_save_and_ends_the_overlap(tmp
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_save_sees_all_work_queued_before_it_and_none_after(tmp_path, device, background):
-    state = {name: torch.zeros(3 << 20, device=device) for name in ("default", "other")}
+    state = {name: torch.zeros(5 << 20, device=device) for name in ("default", "other")}
     with Checkpointer() as checkpointer:
         # Pinning buffers would wait for the device, and hide a fault.
         checkpointer.start_save(state, tmp_path / "warm").result()
@@ -112,7 +112,7 @@ def test_a_save_sees_all_work_queued_before_it_and_none_after(tmp_path, device, 
 
 
 def test_a_load_comes_after_queued_work_and_is_done_when_it_returns(tmp_path, device):
-    state = {"t": torch.ones(3 << 20, device=device)}
+    state = {"t": torch.ones(5 << 20, device=device)}
     with Checkpointer() as checkpointer:
         checkpointer.save(state, tmp_path / "c")
         keep_busy(device)
@@ -145,7 +145,7 @@ def test_tensors_move_between_the_device_and_the_host(tmp_path, device):
     def state(seed, device):
         common = (name for name in TORCH_DTYPES if name != "complex32" and not name.startswith("float4"))
         tensors = {name: random_tensor((33, 5), TORCH_DTYPES[name], seed).to(device) for name in common}
-        large = random_tensor((2100, 2100), torch.bfloat16, seed).to(device)
+        large = random_tensor((3000, 3000), torch.bfloat16, seed).to(device)
         return tensors | {"transposed": large.T, "empty": large[:0], "host": random_tensor((3,), seed=seed)}
 
     with Checkpointer() as checkpointer:
