@@ -3,6 +3,7 @@ import math
 import os
 import random
 import signal
+import threading
 import time
 
 import numpy as np
@@ -241,6 +242,29 @@ def test_progress_reaches_the_agent(tmp_path):
     assert progress.tokens_per_second == pytest.approx(400 / progress.kept_seconds)
     assert progress.step_seconds >= 0.01
     assert (agent.state.run, agent.state.commit.step) == ("detached", 4)
+
+
+def test_a_slow_sample_does_not_replace_the_last_report():
+    held, ended, delivered = threading.Event(), threading.Event(), threading.Event()
+
+    def update(**changes):
+        slow = "progress" in changes and threading.current_thread().name == "drawbar-link"
+        if slow and not held.is_set():
+            held.set()
+            ended.wait(0.5)  # runs out if the end waits for this sample
+        link.Link.update(agent.link, **changes)
+        if slow:
+            delivered.set()
+
+    with Agent() as agent:
+        with drawbar.Run() as run:
+            run.step()
+            agent.link.update = update
+            until(held.is_set)
+            run.report(validation_loss=3.0)
+        ended.set()
+        until(delivered.is_set)
+    assert agent.state.progress.validation_loss == 3
 
 
 def test_kept_time_and_metadata_carry_over_but_a_recreated_job_counts_its_own_time(tmp_path):

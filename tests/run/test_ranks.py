@@ -13,7 +13,7 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import drawbar
-from drawbar import checkpoint
+from drawbar import checkpoint, link
 from drawbar.folder import committed_steps, step_name
 from drawbar.run import agreement
 from drawbar_api import wire
@@ -272,8 +272,8 @@ def one_rank_lingers(root):
 
     with Agent(checkpointing(root)) as agent, drawbar.Run(save=save, load=print) as run:
         training.step()
-        time.sleep(0.3)
-        entered = until(lambda: agent.state.collectives)
+        entered = run._peers.collectives_entered()
+        until(lambda: agent.state.collectives == entered)
         if rank() == 0:
             wait_for_peer("hang", lambda: agent.state.collectives > entered)
         else:
@@ -290,10 +290,13 @@ def test_an_agent_can_tell_who_is_stuck_and_that_a_peers_slow_save_is_no_hang(tm
 
 
 def count_after_saves(root):
+    """The count must not depend on when a rank was last sampled."""
+    link.SAMPLE_SECONDS = 0.001 if rank() == 0 else 600
     training = Training(ddp)
     with Agent(checkpointing(root, every_steps=1)) as agent, drawbar.Run(**training.state) as run:
         for _ in run.steps(3):
             training.step()
+    assert agent.state.collectives == run._peers.collectives_entered()
     return agent.state.collectives
 
 

@@ -5,6 +5,7 @@ import json
 import operator
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
@@ -64,6 +65,7 @@ class Run:
         self._cleanup = contextlib.ExitStack()
         self._generators: dict[str, Any] | None = None
         self._bytes_moved = 0
+        self._publishing = threading.Lock()
         self._entered = self._open = self._in_step = self._finished = False
 
     @property
@@ -217,9 +219,10 @@ class Run:
         self._publish()
 
     def _publish(self) -> None:
-        progress = self._agent.state.progress and self._meter.progress(self._clock.seconds)
-        collectives = self._peers.collectives_entered()
-        self._agent.update(collectives=collectives, **({"progress": progress} if progress else {}))
+        with self._publishing:  # or a slow sample could replace a newer one
+            progress = self._agent.state.progress and self._meter.progress(self._clock.seconds)
+            collectives = self._peers.collectives_entered()
+            self._agent.update(collectives=collectives, **({"progress": progress} if progress else {}))
 
     def _leave_if(self, stop: bool) -> None:
         if stop:
@@ -234,6 +237,7 @@ class Run:
         self._publish()
         self._boundary.agreement.close()
         self._peers.gather(None)
+        self._publish()  # or only the ranks that were sampled meanwhile would count that collective
         self._close(None)
         self._peers.close()
 
