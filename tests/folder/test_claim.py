@@ -97,7 +97,7 @@ def test_a_late_starter_cannot_fence_its_successor(take, late, reason):
     save(current, 1)
 
 
-def test_a_claimant_that_slept_through_later_epochs_does_not_fence_them(take, monkeypatch):
+def test_a_claimant_that_slept_through_later_epochs_neither_fences_nor_revives_them(take, monkeypatch):
     take(job(1))
     fill, newer = claiming._fill, []
 
@@ -109,7 +109,26 @@ def test_a_claimant_that_slept_through_later_epochs_does_not_fence_them(take, mo
     monkeypatch.setattr(claiming, "_fill", slow_fill)
     with pytest.raises(FatalError, match="Superseded"):
         take(job(2))
+    with pytest.raises(FatalError, match="Superseded"):
+        save(newer[0], 2)
     save(newer[-1], 1)
+
+
+@pytest.mark.parametrize("remade", [False, True])
+def test_a_winner_that_is_overtaken_before_it_opens_its_gate_has_lost(tmp_path, take, monkeypatch, remade):
+    rename, newer = Path.rename, []
+
+    def slow_rename(source, target):
+        if target == tmp_path / layout.epoch_name(1) / layout.STAGING:
+            newer.append(take(job(2)))
+            if remade:  # by a claimant that slept
+                claiming._fill(target.parent, job(1))
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", slow_rename)
+    with pytest.raises(FatalError, match="Superseded"):
+        take(job(1))
+    save(newer[0], 1)
 
 
 @pytest.mark.parametrize("trial", range(5))

@@ -19,6 +19,7 @@ from drawbar_api import wire
 
 LEASE_SECONDS = 60.0
 _DRAFT_PREFIX = ".claim-"
+_CLOSED_GATE = f"{layout.STAGING}-closed"
 _RESERVE_BYTES = 64 * 1024
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
@@ -82,8 +83,24 @@ def _try_next_epoch(folder: Path, claimant: Owner) -> tuple[Staging, str] | None
             if error.errno in _TAKEN:
                 return None
             raise
-    # A claimant that slept may have won an epoch that had already come and gone.
-    return (staging, note) if layout.epochs(folder)[-1] == staging.epoch else None
+    return (staging, note) if _open_gate(staging) else None
+
+
+def _open_gate(staging: Staging) -> bool:
+    """Gives the epoch its staging folder. False if there is a later epoch."""
+
+    def is_last() -> bool:
+        return layout.epochs(staging.folder)[-1] == staging.epoch
+
+    # A claimant that slept may have won an epoch that had come and gone, whose first winner still runs.
+    if not is_last():
+        return False
+    try:
+        (staging.home / _CLOSED_GATE).rename(staging.home / layout.STAGING)
+    except FileNotFoundError:
+        return False
+    # A successor that came meanwhile found no gate to remove.
+    return is_last()
 
 
 @contextlib.contextmanager
@@ -109,7 +126,7 @@ def _draft(folder: Path, record: Owner, predecessor: Path | None) -> Iterator[Pa
 
 
 def _fill(draft: Path, record: Owner) -> None:
-    for name in (layout.STAGING, layout.WRITING, layout.TRASH):
+    for name in (_CLOSED_GATE, layout.WRITING, layout.TRASH):
         (draft / name).mkdir(parents=True)
     require_atomic_rename(draft / layout.TRASH)
     durable.write_whole(draft / layout.OWNER, wire.encode(record))
