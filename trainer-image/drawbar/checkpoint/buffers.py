@@ -1,12 +1,14 @@
 """The memory through which data passes between tensors and files."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from drawbar.checkpoint import cuda, disk
-from drawbar.checkpoint.checksums import BLOCK, checksums, dot64_weights, hexadecimal
+from drawbar.checkpoint.checksums import BLOCK, checksums, dot64_weights, hexadecimal, summers
+from drawbar.checkpoint.lanes import chunks
 
 # Widening to 64 bits doubles the data, so a GPU sums this much at a time.
 _SUMMED_AT_ONCE = 8 * BLOCK
@@ -30,6 +32,9 @@ class HostBuffer:
 
     def checksums(self, start: int, size: int, algorithm: str) -> str:
         return checksums(self._memory[start : start + size], algorithm)
+
+    def summers(self, size: int, stride: int, algorithm: str) -> list[Callable[[], str]]:
+        return summers(self._memory[:size], stride, algorithm)
 
 
 class DeviceBuffer:
@@ -57,6 +62,9 @@ class DeviceBuffer:
             if rest := len(words) - whole:
                 sums.append(words[whole:].mul_(self._weights[:rest]).sum(0, keepdim=True))
         return hexadecimal(torch.cat(sums).tolist())
+
+    def summers(self, size: int, stride: int, algorithm: str) -> list[Callable[[], str]]:
+        return [functools.partial(self.checksums, *part, algorithm) for part in chunks(size, stride)]
 
 
 Buffer = HostBuffer | DeviceBuffer

@@ -6,7 +6,7 @@ so that data on its way through GPUDirect Storage never has to visit the host.
 
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import xxhash
@@ -28,6 +28,15 @@ def checksums(data: memoryview, algorithm: str) -> str:
     if algorithm == XXH3:
         return "".join(map(xxhash.xxh3_64_hexdigest, blocks))
     return hexadecimal(map(_dot64, blocks))
+
+
+def summers(data: memoryview, stride: int, algorithm: str) -> list[Callable[[], str]]:
+    """`checksums` in strides, as a call for each. For single blocks and xxh3, the calls run no Python."""
+    function: Callable[[memoryview], str] = functools.partial(checksums, algorithm=algorithm)
+    if algorithm == XXH3 and stride == BLOCK:
+        function = xxhash.xxh3_64_hexdigest
+    parts = (data[start : start + stride] for start in range(0, len(data), stride))
+    return [functools.partial(function, part) for part in parts]
 
 
 def hexadecimal(sums: Iterable[int]) -> str:

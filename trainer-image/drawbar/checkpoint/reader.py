@@ -107,10 +107,12 @@ class Reader:
             rank, offset, size = task
             buffer, name = buffers[slot], self.manifest.shards[rank]
             record, path = self.manifest.files[name], self.folder / name
-            for start, count in chunks(size, route.stride):
-                position = offset + start
-                record.check(path, position, buffer.checksums(start, count, record.algorithm))
-                spans[rank].copy(buffer.tensor[start:], position, count, into_buffer=False, gpu=route.gpu)
+            starts = range(offset, offset + size, route.stride)
+            copiers = spans[rank].copiers(buffer.tensor, starts, into_buffer=False, gpu=route.gpu)
+            summers = buffer.summers(size, route.stride, record.algorithm)
+            for position, found, copy in zip(starts, summers, copiers, strict=True):
+                record.check(path, position, found())
+                copy()
             self._router.meter.add(size)
 
         stages = self._router.disk_stage(route, fetch), self._router.memory_stage(route, deliver)

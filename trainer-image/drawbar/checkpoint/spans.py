@@ -2,7 +2,8 @@
 
 import bisect
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 
@@ -41,7 +42,7 @@ class Span:
         With `queue`, a GPU's copy may still be under way on the current stream when this returns.
         """
         low, high = max(self.start, position), min(self.end, position + size)
-        if self._flat and self.tensor.is_cpu and buffer.is_cpu:
+        if self.moves_as_bytes(buffer):
             # Unlike copy_, this does not wake torch's thread pool, which the training is using.
             move = _memmove_with_gil if high - low <= _SHORT_COPY else ctypes.memmove
             ours, theirs = self.tensor.data_ptr() + low - self.start, buffer.data_ptr() + low - position
@@ -50,6 +51,17 @@ class Span:
         for part, stored in self._pairs(buffer[low - position : high - position], low, high):
             target, source = (stored, part) if into_buffer else (part, stored)
             target.copy_(source, non_blocking=queue)
+
+    def movers(
+        self, buffer: torch.Tensor, position: int, starts: range, *, into_buffer: bool
+    ) -> list[Callable[[], object]]:
+        """A bare memmove for each stride. The span must move as bytes, and hold all of every stride."""
+        ours, theirs = self.tensor.data_ptr() - self.start, buffer.data_ptr() - position
+        target, source = (theirs, ours) if into_buffer else (ours, theirs)
+        return [partial(ctypes.memmove, target + start, source + start, starts.step) for start in starts]
+
+    def moves_as_bytes(self, buffer: torch.Tensor) -> bool:
+        return self._flat and self.tensor.is_cpu and buffer.is_cpu
 
     def _pairs(
         self, window: torch.Tensor, low: int, high: int
@@ -94,3 +106,31 @@ class Spans:
                     span.copy(buffer, position, size, into_buffer=into_buffer, queue=queue)
         finally:
             cuda.drain(gpu)
+
+    def copiers(
+        self, buffer: torch.Tensor, starts: range, *, into_buffer: bool, gpu: torch.device | None
+    ) -> list[Callable[[], object]]:
+        """`copy` in strides, as a call for each. `buffer` holds the file from the first of `starts`.
+
+        They are worked out together because each copy pushes the interpreter out of the core's cache, so
+        Python that runs between two of them is several times slower.
+        """
+        position, stride = starts.start, starts.step
+        calls: list[Callable[[], object]] = []
+        while len(calls) < len(starts):
+            start = starts[len(calls)]
+            span, end = self._alone_at(start)
+            whole = range(start, min(end, starts.stop) - stride + 1, stride)
+            if span and whole and span.moves_as_bytes(buffer):
+                calls += span.movers(buffer, position, whole, into_buffer=into_buffer)
+            else:
+                part, size = buffer[start - position :], min(stride, starts.stop - start)
+                calls.append(partial(self.copy, part, start, size, into_buffer=into_buffer, gpu=gpu))
+        return calls
+
+    def _alone_at(self, position: int) -> tuple[Span | None, int]:
+        """The span that alone has this byte, if there is one, and where it stops being alone."""
+        index = bisect.bisect_right(self._starts, position) - 1
+        if index < 0 or bisect.bisect_right(self._reach, position) != index:
+            return None, position
+        return self.all[index], min([self.all[index].end, *self._starts[index + 1 : index + 2]])

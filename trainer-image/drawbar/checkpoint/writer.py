@@ -60,9 +60,12 @@ class ShardWriter:
 
         def fill(slot: int, offset: int, size: int) -> tuple[Any, str]:
             route, buffer, sums = self._route, buffers[slot], []
-            for start, count in chunks(size, route.stride):
-                spans.copy(buffer.tensor[start:], offset + start, count, into_buffer=True, gpu=route.gpu)
-                sums.append(buffer.checksums(start, count, route.algorithm))
+            starts = range(offset, offset + size, route.stride)
+            copiers = spans.copiers(buffer.tensor, starts, into_buffer=True, gpu=route.gpu)
+            summers = buffer.summers(size, route.stride, route.algorithm)
+            for copy, checksums in zip(copiers, summers, strict=True):
+                copy()
+                sums.append(checksums())
             return buffer.memory(0, size), "".join(sums)
 
         return self._write_chunks(fill)
