@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
+from drawbar.checkpoint.lanes import chunks
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -35,8 +37,8 @@ def summers(data: memoryview, stride: int, algorithm: str) -> list[Callable[[], 
     function: Callable[[memoryview], str] = functools.partial(checksums, algorithm=algorithm)
     if algorithm == XXH3 and stride == BLOCK:
         function = xxhash.xxh3_64_hexdigest
-    parts = (data[start : start + stride] for start in range(0, len(data), stride))
-    return [functools.partial(function, part) for part in parts]
+    parts = chunks(len(data), stride)
+    return [functools.partial(function, data[start : start + size]) for start, size in parts]
 
 
 def hexadecimal(sums: Iterable[int]) -> str:

@@ -112,8 +112,7 @@ class Spans:
     ) -> list[Callable[[], object]]:
         """`copy` in strides, as a call for each. `buffer` holds the file from the first of `starts`.
 
-        They are worked out together because each copy pushes the interpreter out of the core's cache, so
-        Python that runs between two of them is several times slower.
+        A plain tensor is looked up once for all its strides: calling `copy` for each costs much CPU time.
         """
         position, stride = starts.start, starts.step
         calls: list[Callable[[], object]] = []
