@@ -158,6 +158,21 @@ def test_replicas_are_written_once_in_even_shares_and_a_rank_reads_only_its_part
     assert all(16 * MIB <= count <= 18 * MIB for count in read)
 
 
+def resume_with_step_counts(path):
+    weights = nn.ParameterList(placed(torch.ones(MIB // 2), Shard(0)) for _ in range(24))
+    optimizer = torch.optim.AdamW(weights.parameters())
+    for weight in weights:
+        weight.grad = weight.detach()
+    optimizer.step()
+    save(state := {"model": weights, "optimizer": optimizer}, path)
+    return load(state, path).bytes
+
+
+def test_an_optimizers_step_counts_do_not_make_a_rank_read_the_other_shards(tmp_path):
+    # Beyond its 36 MiB: the block of its own header, and the block of rank 0's header and counts, twice.
+    assert all(36 * MIB < count < 40 * MIB for count in run_ranks(4, resume_with_step_counts, tmp_path / "c"))
+
+
 def personal_state(rank):
     torch.manual_seed(rank)
     norm = nn.BatchNorm1d(2)

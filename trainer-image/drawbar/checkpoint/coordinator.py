@@ -7,7 +7,7 @@ from typing import Any
 
 from drawbar.checkpoint.errors import Damaged, StorageError, UnsupportedState
 from drawbar.checkpoint.manifest import FileRecord, Manifest, TensorRecord, tensors_json, write_manifest
-from drawbar.checkpoint.plan import Holding, assign, find_differing
+from drawbar.checkpoint.plan import Holding, assign, find_differing, shares
 from drawbar.checkpoint.routes import weakest
 from drawbar.checkpoint.values import merge
 from drawbar.checkpoint.verification import check_sizes
@@ -39,11 +39,7 @@ class Coordinator:
             self._tensors = assign(self._holdings, differing)
             self._tensors_json = tensors_json(self._tensors)
             self._differing = differing
-            shares: list[list[Any]] = [[] for _ in offers]
-            for name, record in self._tensors.items():
-                for rank, box in record.pieces:
-                    shares[rank].append([name, *box])
-            pieces = list(shares)
+            pieces = list(shares(self._tensors, len(offers)))
 
         keys = dict.fromkeys(key for offer in offers for key in offer["trees"])
         own_keys = [key for key in keys if len({offer["trees"].get(key) for offer in offers}) > 1]

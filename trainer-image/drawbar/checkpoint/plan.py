@@ -1,7 +1,8 @@
 """Decides which rank writes which piece of each tensor. Pure functions."""
 
+import functools
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from drawbar.checkpoint.boxes import Box, Shape, shared_box, tile
@@ -10,6 +11,9 @@ from drawbar.checkpoint.header import size_of
 from drawbar.checkpoint.manifest import TensorRecord
 
 _SMALLEST_SPLIT = 1 << 20
+# Reads are of whole blocks, so small replicas, such as an optimizer's step counts, go to one rank in bundles
+# of this size. Dealt out singly, they would make every rank read from every shard.
+_BUNDLE = 256 << 10
 
 
 class Holding(NamedTuple):
@@ -71,6 +75,15 @@ def assign(
     ]
     too_large = max(_SMALLEST_SPLIT, sum(piece[1] for piece in pieces) // (4 * len(holdings)))
     loads = [0] * len(holdings)
+    # For each set of holders: who takes their bundle, and how full it is.
+    bundles: dict[tuple[int, ...], tuple[int, int]] = {}
+
+    def writer_among(ranks: list[int], size: int) -> int:
+        rank, filled = bundles.get(key := tuple(ranks), (0, _BUNDLE + 1))
+        if filled + size > _BUNDLE:
+            rank, filled = min(ranks, key=loads.__getitem__), 0
+        bundles[key] = rank, filled + size
+        return rank
 
     def give(record: TensorRecord, box: Box, size: int, rank: int) -> None:
         record.pieces.append((rank, box))
@@ -84,11 +97,22 @@ def assign(
             for rank, part in zip(sorted(ranks, key=loads.__getitem__), box.split_rows(parts), strict=False):
                 give(record, part, size_of(record.dtype, part.size), rank)
         else:
-            give(record, box, size, min(ranks, key=loads.__getitem__))
+            give(record, box, size, writer_among(ranks, size) if len(ranks) > 1 else ranks[0])
 
+    # A model repeats a few shapes.
+    tiles = functools.cache(tile)
     for name, record in tensors.items():
-        if not tile([box for _, box in record.pieces], record.shape):
+        if not tiles(tuple(box for _, box in record.pieces), record.shape):
             raise UnsupportedState(
                 f"the ranks' parts of {name} do not make it whole: every rank that holds a part must save it"
             )
     return tensors
+
+
+def shares(tensors: Mapping[str, TensorRecord], ranks: int) -> list[list[tuple[str, Box]]]:
+    """Each rank's pieces. Whole tensors come first, so that other ranks find them in few blocks."""
+    pieces: list[list[tuple[str, Box]]] = [[] for _ in range(ranks)]
+    for name in sorted(tensors, key=lambda name: len(tensors[name].pieces) > 1):
+        for rank, box in tensors[name].pieces:
+            pieces[rank].append((name, box))
+    return pieces

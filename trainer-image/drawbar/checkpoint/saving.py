@@ -75,7 +75,7 @@ class Save:
         self._shard = shard_name(self._peers.rank, order["suffix"])
         if order["pieces"] is not None:
             self._plan.pieces = [
-                (name, shared_box(tuple(start), tuple(size))) for name, start, size in order["pieces"]
+                (name, shared_box(tuple(start), tuple(size))) for name, (start, size) in order["pieces"]
             ]
         found, self._found = self._found, Collected()
         own_keys = set(order["own_keys"])
