@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
 from drawbar import durable
@@ -11,6 +12,7 @@ from drawbar.checkpoint.checksums import XXH3, checksums
 from drawbar.checkpoint.errors import UnsupportedState, storage_errors
 from drawbar.checkpoint.lanes import CHUNK, Meter, chunks, in_lanes
 from drawbar.checkpoint.manifest import FILES_FOLDER, FileRecord, Manifest, read_manifest
+from drawbar.checkpoint.open_files import OpenFiles, Source
 
 
 def verify(folder: str | os.PathLike[str]) -> Manifest:
@@ -29,9 +31,12 @@ def check_sizes(folder: Path, files: Mapping[str, FileRecord]) -> None:
 
 
 def verify_files(folder: Path, files: Mapping[str, FileRecord], meter: Meter) -> None:
+    def check(name: str, offset: int, data: memoryview) -> None:
+        files[name].check(folder / name, offset, checksums(data, files[name].algorithm))
+
     check_sizes(folder, files)
-    for name, record in files.items():
-        record.check(folder / name, 0, _checksums(folder, name, record.size, record.algorithm, meter))
+    sizes = {name: record.size for name, record in files.items()}
+    _scan(sizes, lambda name: disk.opened(folder, name, sizes[name]), check, meter)
 
 
 def list_files(folder: Path) -> dict[str, int]:
@@ -52,12 +57,26 @@ def list_files(folder: Path) -> dict[str, int]:
 
 
 def seal_files(folder: Path, names: Sequence[str], meter: Meter) -> dict[str, FileRecord]:
-    records = {}
+    """Syncs the files, and takes their checksums."""
+    sizes = {}
     for name in names:
+        # Over NFS, only an open file's size is sure to be fresh.
+        with (folder / name).open("rb") as file:
+            sizes[name] = os.fstat(file.fileno()).st_size
+    found: dict[str, dict[int, str]] = {name: {} for name in names}
+
+    def synced(name: str) -> AbstractContextManager[Source]:
         durable.sync(folder / name)
-        size = (folder / name).stat().st_size
-        records[name] = FileRecord(size, XXH3, _checksums(folder, name, size, XXH3, meter))
-    return records
+        return disk.opened(folder, name, sizes[name])
+
+    def note(name: str, offset: int, data: memoryview) -> None:
+        found[name][offset] = checksums(data, XXH3)
+
+    _scan(sizes, synced, note, meter)
+    return {
+        name: FileRecord(sizes[name], XXH3, "".join(sums[offset] for offset in sorted(sums)))
+        for name, sums in found.items()
+    }
 
 
 def share_out(sizes: Mapping[str, int], ranks: int) -> list[list[str]]:
@@ -71,16 +90,23 @@ def share_out(sizes: Mapping[str, int], ranks: int) -> list[list[str]]:
     return shares
 
 
-def _checksums(folder: Path, name: str, size: int, algorithm: str, meter: Meter) -> str:
-    found: dict[int, str] = {}
+def _scan(
+    sizes: Mapping[str, int],
+    opened: Callable[[str], AbstractContextManager[Source]],
+    look: Callable[[str, int, memoryview], None],
+    meter: Meter,
+) -> None:
+    """Calls `look(name, offset, data)` for each chunk. The lanes run on from one file into the next."""
+    # An empty file is opened like any other, since that may be what syncs it.
+    tasks = [(name, *chunk) for name, size in sizes.items() for chunk in chunks(size) or [(0, 0)]]
+    files = OpenFiles((name for name, _, _ in tasks), opened)
 
-    def lane(_: int, tasks: Iterator[tuple[int, int]]) -> None:
-        memory = disk.allocate(min(size, CHUNK))
-        for offset, count in tasks:
-            file.read(memory, count, offset)
-            found[offset] = checksums(memory[:count], algorithm)
-            meter.add(count)
+    def lane(_: int, share: Iterator[tuple[str, int, int]]) -> None:
+        memory = disk.allocate(min(max(sizes.values()), CHUNK))
+        for name, offset, size in share:
+            files.read(name, memory, size, offset)
+            look(name, offset, memory[:size])
+            meter.add(size)
 
-    with disk.opened(folder, name, size) as file:
-        in_lanes(chunks(size), lane)
-    return "".join(found[offset] for offset in sorted(found))
+    with closing(files):
+        in_lanes(tasks, lane)
