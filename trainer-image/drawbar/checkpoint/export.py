@@ -128,7 +128,8 @@ def _write_shard(reader: Reader, path: Path, weights: list[_Weight]) -> None:
     )
     with durable.synced(path) as file:
         file.write(layout.header)
-        for slab in _slabs(sorted(weights, key=lambda weight: layout.offsets[weight.key])):
+        in_order = sorted(weights, key=lambda weight: layout.offsets[weight.key])
+        for slab in _slabs(in_order, _slab_bytes(reader.manifest.world_size)):
             requests = [
                 Request(
                     w.name,
@@ -145,16 +146,21 @@ def _write_shard(reader: Reader, path: Path, weights: list[_Weight]) -> None:
                 )
 
 
-def _slabs(weights: list[_Weight]) -> Iterator[list[tuple[_Weight, Box]]]:
+def _slab_bytes(ranks: int) -> int:
+    """Each slab reads whole blocks from every shard, so with many shards a small one reads far too much."""
+    return _SLAB * min(math.ceil(ranks / 32), 16)
+
+
+def _slabs(weights: list[_Weight], limit: int) -> Iterator[list[tuple[_Weight, Box]]]:
     """The weights' elements in order: many small weights to a slab, and many slabs to a large weight."""
     slab: list[tuple[_Weight, Box]] = []
     used = 0
     for weight in weights:
         shape, itemsize = weight.record.shape, DTYPES[weight.record.dtype].itemsize
-        count, step = math.prod(shape), _SLAB // itemsize
+        count, step = math.prod(shape), limit // itemsize
         for low in range(0, count, step):
             high = min(count, low + step)
-            if used + (high - low) * itemsize > _SLAB:
+            if used + (high - low) * itemsize > limit:
                 yield slab
                 slab, used = [], 0
             slab += [(weight, box) for box in boxes_of_range(shape, low, high)]

@@ -147,6 +147,7 @@ def read_per_rank(folder: str | os.PathLike[str], key: str) -> list[Any]:
     reader = Reader(Router(), Path(folder), manifest)
     values, room = [], None
     with storage_errors():
+        reader.fetch_headers(range(manifest.world_size))
         for rank in range(manifest.world_size):
             own = reader.own(rank)
             targets = Targets(ChainMap(own.tensors, manifest.tensors), room)

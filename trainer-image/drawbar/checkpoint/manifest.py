@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ from drawbar.checkpoint import disk
 from drawbar.checkpoint.boxes import Box, Shape, tile
 from drawbar.checkpoint.checksums import ALGORITHMS, BLOCK, DIGITS
 from drawbar.checkpoint.errors import Damaged, NewerFormat, UnsupportedState, malformed, storage_errors
+from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.header import DTYPES, size_of
 
 T = TypeVar("T")
@@ -118,6 +120,7 @@ def write_manifest(folder: Path, manifest: Manifest, tensors: str) -> None:
     durable.sync(folder)
 
 
+@not_collected()
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     with storage_errors(), disk.opened(Path(folder), NAME, direct=False) as file:
         if os.fstat(file.descriptor).st_size > LONGEST:
@@ -144,25 +147,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
     shards = _typed(document["shards"], list)
     if not shards or len(set(shards)) != document["world_size"] or len(shards) != document["world_size"]:
         raise ValueError("there is not one shard for each rank")
-    room = [files[name].size for name in shards]
-    tensors = {}
-    tilings: dict[str, list[Box]] = {}
-    for name, entry in document["tensors"].items():
-        dtype, shape = parse_tensor_type(entry["dtype"], entry["shape"])
-        # Most tensors share their geometry with many others, so each geometry is checked once.
-        corners = [piece[1:] for piece in entry["pieces"]]
-        if (boxes := tilings.get(geometry := repr((shape, corners)))) is None:
-            boxes = tilings[geometry] = [Box(_extents(start), _extents(size)) for start, size in corners]
-            if not tile(boxes, shape):
-                raise ValueError(f"the pieces of {name} do not make it whole")
-        ranks = _extents([piece[0] for piece in entry["pieces"]])
-        if len(set(ranks)) != len(ranks):
-            raise ValueError(f"one shard has two pieces of {name}")
-        tensors[name] = TensorRecord(dtype, shape, list(zip(ranks, boxes, strict=True)))
-        for rank, box in tensors[name].pieces:
-            room[rank] -= size_of(dtype, box.size)
-    if min(room) < 0:
-        raise ValueError("the tensors are larger than the files that hold them")
+    tensors = _tensor_records(document["tensors"])
+    _check_room(tensors, [files[name].size for name in shards])
     datetime.datetime.fromisoformat(document["time"])
     return Manifest(
         step=None if document["step"] is None else _typed(document["step"], int),
@@ -177,6 +163,39 @@ def _parse(document: dict[str, Any]) -> Manifest:
         state=_typed(document["state"], dict),
         tensors=tensors,
     )
+
+
+def _tensor_records(entries: dict[str, Any]) -> dict[str, TensorRecord]:
+    """Every rank parses every piece of every tensor, so tensors that are cut alike share one record."""
+    tensors = {}
+    tilings: dict[str, list[Box]] = {}
+    latest: dict[tuple[str, Shape], tuple[Any, TensorRecord]] = {}
+    for name, entry in entries.items():
+        dtype, shape = kind = parse_tensor_type(entry["dtype"], entry["shape"])
+        pieces = entry["pieces"]
+        if kind not in latest or latest[kind][0] != pieces:
+            # Replicas are cut alike too, though other ranks write them.
+            corners = [piece[1:] for piece in pieces]
+            if (boxes := tilings.get(geometry := repr((shape, corners)))) is None:
+                boxes = tilings[geometry] = [Box(_extents(start), _extents(size)) for start, size in corners]
+                if not tile(boxes, shape):
+                    raise ValueError(f"the pieces of {name} do not make it whole")
+            ranks = _extents([piece[0] for piece in pieces])
+            if len(set(ranks)) != len(ranks):
+                raise ValueError(f"one shard has two pieces of {name}")
+            latest[kind] = pieces, TensorRecord(dtype, shape, list(zip(ranks, boxes, strict=True)))
+        tensors[name] = latest[kind][1]
+    return tensors
+
+
+def _check_room(tensors: dict[str, TensorRecord], room: list[int]) -> None:
+    uses = Counter(map(id, tensors.values()))
+    for record in tensors.values():
+        if count := uses.pop(id(record), 0):
+            for rank, box in record.pieces:
+                room[rank] -= count * size_of(record.dtype, box.size)
+    if min(room) < 0:
+        raise ValueError("the tensors are larger than the files that hold them")
 
 
 def parse_tensor_type(dtype: Any, shape: Any) -> tuple[str, Shape]:

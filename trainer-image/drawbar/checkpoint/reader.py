@@ -1,22 +1,21 @@
 """Reads parts of a checkpoint's tensors. No byte reaches a tensor before its block's checksum has matched."""
 
 import json
-import threading
-from collections import Counter
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from drawbar.checkpoint import cuda, disk, header
-from drawbar.checkpoint.boxes import Box
+from drawbar.checkpoint.boxes import Box, Shape
 from drawbar.checkpoint.checksums import BLOCK, checksums
 from drawbar.checkpoint.errors import malformed
-from drawbar.checkpoint.lanes import chunks, in_stages
+from drawbar.checkpoint.lanes import chunks, in_lanes, in_stages
 from drawbar.checkpoint.manifest import Manifest, TensorRecord, parse_tensor_type
-from drawbar.checkpoint.routes import Route, Router, weakest
+from drawbar.checkpoint.open_files import OpenFiles, Source
+from drawbar.checkpoint.routes import Router, weakest
 from drawbar.checkpoint.spans import Span, Spans
 
 OWN_KEY = "drawbar.own"
@@ -55,6 +54,15 @@ class Reader:
                 self._header(rank).offset_of(name, dtype, shape)
                 tensors[name] = TensorRecord(dtype, shape, [(rank, Box.whole(shape))])
             return Own(dict(own["state"]), tensors, tuple(own["absent"]))
+
+    def fetch_headers(self, ranks: Iterable[int]) -> None:
+        """Side by side, as each is one short wait for the disk."""
+
+        def lane(_: int, share: Iterator[int]) -> None:
+            for rank in share:
+                self._header(rank)
+
+        in_lanes(sorted(set(ranks) - self._headers.keys()), lane)
 
     def _header(self, rank: int) -> header.Header:
         if rank not in self._headers:
@@ -97,7 +105,19 @@ class Reader:
         ]
         buffers = self._router.lane_buffers(route, max(record.size for record in records))
         cuda.finish_queued_work(request.target for request in requests)
-        files = _OpenShards(self, route, Counter(rank for rank, _, _ in tasks))
+        ios = []
+
+        @contextmanager
+        def opened(rank: int) -> Iterator[Source]:
+            name = self.manifest.shards[rank]
+            with (
+                disk.opened(self.folder, name, self.manifest.files[name].size, route.io == "direct") as file,
+                route.over(file, writing=False) as source,
+            ):
+                yield source
+                ios.append(route.taken(file))
+
+        files = OpenFiles((rank for rank, _, _ in tasks), opened)
 
         def fetch(slot: int, task: tuple[int, int, int]) -> None:
             rank, offset, size = task
@@ -116,23 +136,47 @@ class Reader:
             self._router.meter.add(size)
 
         stages = self._router.disk_stage(route, fetch), self._router.memory_stage(route, deliver)
-        try:
+        with closing(files):
             in_stages(tasks, route.buffers, *stages)
-        finally:
-            files.close()
-        return weakest(files.ios or [route.io])
+        return weakest(ios or [route.io])
 
     def _spans(self, requests: list[Request]) -> dict[int, Spans]:
+        # Tensors that are cut alike share a record, whose pieces are then searched only once.
+        parts: dict[tuple[int, Box], list[_Part]] = {}
         found: dict[int, list[Span]] = {}
         with malformed(f"a shard in {self.folder}"):
+            for _, record, box, _ in requests:
+                if (id(record), box) not in parts:
+                    parts[id(record), box] = _parts(record, box)
+            self.fetch_headers({part.rank for some in parts.values() for part in some})
             for name, record, box, target in requests:
-                for rank, piece in record.pieces if box.volume else ():
-                    if common := piece.overlap(box):
-                        offset = self._header(rank).offset_of(name, record.dtype, piece.size)
-                        part = target if common == box else target[common.within(box).slices()]
-                        within = None if common == piece else common.within(piece)
-                        found.setdefault(rank, []).append(Span(part, offset, piece.size, within))
+                for rank, shape, in_target, in_piece in parts[id(record), box]:
+                    offset = self._headers[rank].offset_of(name, record.dtype, shape)
+                    span = Span(target[in_target] if in_target else target, offset, shape, in_piece)
+                    found.setdefault(rank, []).append(span)
         return {rank: Spans(found[rank]) for rank in sorted(found)}
+
+
+class _Part(NamedTuple):
+    """What a request needs from one rank's piece. None stands for all of the target, or of the piece."""
+
+    rank: int
+    piece_shape: Shape
+    in_target: tuple[slice, ...] | None
+    in_piece: Box | None
+
+
+def _parts(record: TensorRecord, box: Box) -> list[_Part]:
+    return [
+        _Part(
+            rank,
+            piece.size,
+            None if common == box else common.within(box).slices(),
+            None if common == piece else common.within(piece),
+        )
+        for rank, piece in (record.pieces if box.volume else ())
+        if (common := piece.overlap(box))
+    ]
 
 
 def _transfers(spans: Spans, file_size: int, chunk: int) -> Iterable[tuple[int, int]]:
@@ -145,41 +189,3 @@ def _transfers(spans: Spans, file_size: int, chunk: int) -> Iterable[tuple[int, 
         else:
             runs.append([start, end])
     return [(start + offset, size) for start, end in runs for offset, size in chunks(end - start, chunk)]
-
-
-class _OpenShards:
-    """Keeps each shard open only from its first transfer to its last: there can be thousands."""
-
-    def __init__(self, reader: Reader, route: Route, transfers: Counter[int]) -> None:
-        self.ios: list[str] = []
-        self._reader = reader
-        self._route = route
-        self._left = transfers
-        self._open: dict[int, tuple[Any, ExitStack]] = {}
-        self._lock = threading.Lock()
-
-    def read(self, rank: int, memory: Any, size: int, offset: int) -> None:
-        with self._lock:
-            if rank not in self._open:
-                self._open[rank] = self._open_shard(rank)
-            source, closer = self._open[rank]
-        source.read(memory, size, offset)
-        with self._lock:
-            self._left[rank] -= 1
-            if not self._left[rank]:
-                del self._open[rank]
-                closer.close()
-
-    def _open_shard(self, rank: int) -> tuple[Any, ExitStack]:
-        folder, manifest, route = self._reader.folder, self._reader.manifest, self._route
-        name = manifest.shards[rank]
-        with ExitStack() as stack:
-            file = stack.enter_context(
-                disk.opened(folder, name, manifest.files[name].size, route.io == "direct")
-            )
-            stack.callback(lambda: self.ios.append(route.taken(file)))
-            return stack.enter_context(route.over(file, writing=False)), stack.pop_all()
-
-    def close(self) -> None:
-        for _, closer in self._open.values():
-            closer.close()
