@@ -1,7 +1,9 @@
 """What must not grow with the number of ranks. One process makes the plan, and writes each rank's shard."""
 
 import datetime
+import json
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,9 +12,10 @@ from safetensors.torch import load_file
 from drawbar.checkpoint import Damaged, read_manifest
 from drawbar.checkpoint import export as exporting
 from drawbar.checkpoint.boxes import Box
+from drawbar.checkpoint.coordinator import Coordinator
 from drawbar.checkpoint.header import size_of
 from drawbar.checkpoint.manifest import Manifest, tensors_json, write_manifest
-from drawbar.checkpoint.plan import Holding, assign, shares
+from drawbar.checkpoint.plan import Holding, assign, digest_of_kinds, shares
 from drawbar.checkpoint.reader import Reader, Request
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.writer import Piece, ShardWriter
@@ -73,19 +76,42 @@ def numbered(count, *shape):
     return {f"w{n}": torch.arange(float(torch.Size(shape).numel())).view(shape) + n for n in range(count)}
 
 
-def calls_to_load_one_share(folder, ranks):
+@contextmanager
+def counted():
     """A count of calls, unlike a time, is the same on a busy machine."""
-    weights, calls = numbered(400, 32, 2), []
+    calls = []
+    sys.setprofile(lambda frame, event, argument: calls.append(event))
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
+def calls_to_order_a_later_save(ranks):
+    coordinator, offers = Coordinator(ranks), []
+    for rank in range(ranks):
+        held = [by_rows(str(n), (32, 2), rank, ranks) for n in range(1000)]
+        described = {"holdings": json.loads(json.dumps(held)), "kinds": digest_of_kinds(held)}
+        offers.append({**described, "prints": "," * len(held), "trees": {}, "per_rank": []})
+    coordinator.orders(offers)
+    with counted() as calls:
+        coordinator.orders([{**offer, "holdings": None} for offer in offers])
+    return len(calls)
+
+
+def test_a_later_save_by_32_ranks_takes_rank_0_hardly_more_to_order_than_one_by_two():
+    assert calls_to_order_a_later_save(32) < 1.5 * calls_to_order_a_later_save(2)
+
+
+def calls_to_load_one_share(folder, ranks):
+    weights = numbered(400, 32, 2)
     save_by_rows(folder, weights, ranks)
     box = Box.whole((32, 2)).split_rows(ranks)[1]
     targets = {name: torch.zeros(box.size) for name in weights}
-    sys.setprofile(lambda frame, event, argument: calls.append(event))
-    try:
+    with counted() as calls:
         manifest = read_manifest(folder)
         requests = [Request(name, manifest.tensors[name], box, targets[name]) for name in weights]
         Reader(Router(), folder, manifest).read(requests)
-    finally:
-        sys.setprofile(None)
     assert all(torch.equal(targets[name], weights[name][box.slices()]) for name in weights)
     return len(calls)
 

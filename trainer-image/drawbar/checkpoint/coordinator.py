@@ -33,7 +33,7 @@ class Coordinator:
             if offer["holdings"] is not None:
                 self._holdings[rank] = [Holding.from_json(row) for row in offer["holdings"]]
                 self._differing = None
-        differing = find_differing(self._holdings, [offer["prints"].split(",")[:-1] for offer in offers])
+        differing = self._find_differing(offers)
         pieces: list[list[Any] | None] = [None] * len(offers)
         if differing != self._differing:
             self._tensors = assign(self._holdings, differing)
@@ -48,6 +48,16 @@ class Coordinator:
             {"pieces": pieces[rank], "own_tensors": differing[rank], "own_keys": own_keys}
             for rank in range(len(offers))
         ]
+
+    def _find_differing(self, offers: list[dict[str, Any]]) -> list[list[str]]:
+        """All ranks wait for this at each save. Most are alike, so only one of each sort is compared."""
+        sorts = [(offer["kinds"], offer["prints"]) for offer in offers]
+        held: dict[tuple[str, str], list[Holding]] = {}
+        for sort, holdings in zip(sorts, self._holdings, strict=True):
+            held.setdefault(sort, holdings)
+        found = find_differing(list(held.values()), [prints.split(",")[:-1] for _, prints in held])
+        of_sort = dict(zip(held, found, strict=True))
+        return [of_sort[sort] for sort in sorts]
 
     def write_manifest(
         self, folder: Path, reports: list[dict[str, Any]], step: int | None, metadata: str, has_files: bool

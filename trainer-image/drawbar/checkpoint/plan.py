@@ -5,6 +5,8 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import xxhash
+
 from drawbar.checkpoint.boxes import Box, Shape, shared_box, tile
 from drawbar.checkpoint.errors import UnsupportedState
 from drawbar.checkpoint.header import size_of
@@ -34,6 +36,13 @@ class Holding(NamedTuple):
         )
 
 
+def digest_of_kinds(holdings: Sequence[Holding]) -> str:
+    """Equal for ranks that hold the same tensors in the same order, whichever parts of them."""
+    return xxhash.xxh3_128_hexdigest(
+        repr([(held.name, held.dtype, held.shape) for held in holdings]).encode()
+    )
+
+
 def find_differing(holdings: Sequence[Sequence[Holding]], prints: Sequence[Sequence[str]]) -> list[list[str]]:
     """For each rank, the plain tensors in which it differs from the first rank that has the same name.
 
@@ -41,16 +50,14 @@ def find_differing(holdings: Sequence[Sequence[Holding]], prints: Sequence[Seque
     """
     first: dict[str, tuple[str, Shape, str]] = {}
     differing: list[list[str]] = []
-    for rank, (held, fingerprints) in enumerate(zip(holdings, prints, strict=True)):
+    for held, fingerprints in zip(holdings, prints, strict=True):
         differing.append([])
-        if rank and fingerprints == prints[0] and held == holdings[0]:
-            continue
         for holding, fingerprint in zip(held, fingerprints, strict=True):
             value = (holding.dtype, holding.shape, fingerprint)
             if first.setdefault(holding.name, value) != value:
                 if not fingerprint:
                     raise UnsupportedState(f"the ranks disagree on the dtype or shape of {holding.name}")
-                differing[rank].append(holding.name)
+                differing[-1].append(holding.name)
     return differing
 
 

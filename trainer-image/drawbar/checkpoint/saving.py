@@ -20,7 +20,7 @@ from drawbar.checkpoint.errors import UnsupportedState
 from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.manifest import FILES_FOLDER
 from drawbar.checkpoint.peers import Peers
-from drawbar.checkpoint.plan import Holding
+from drawbar.checkpoint.plan import Holding, digest_of_kinds
 from drawbar.checkpoint.reader import OWN_KEY
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.tensors import fingerprint
@@ -115,6 +115,7 @@ class Save:
         )
         return {
             "holdings": holdings if changed else None,
+            "kinds": digest_of_kinds(holdings) if compared else "",
             "prints": "".join(f"{text}," for text in prints),
             "trees": {key: xxhash.xxh3_128_hexdigest(text.encode()) for key, text in found.trees.items()},
             "per_rank": list(found.per_rank_trees),
