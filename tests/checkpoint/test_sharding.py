@@ -216,8 +216,29 @@ def test_each_rank_gets_back_its_own_values_and_another_world_size_is_told(tmp_p
 
     loaders = [personal_state(rank)["loader"].state_dict() for rank in range(3)]
     assert frozen(read_per_rank(tmp_path / "c", "loader")) == frozen(loaders)
+    assert frozen(read_per_rank(tmp_path / "c", "loader", [2, 0])) == frozen([loaders[2], loaders[0]])
+    for unknown in (-1, 3):
+        with pytest.raises(StateMismatch, match=f"saved by 3 ranks, and has no rank {unknown}"):
+            read_per_rank(tmp_path / "c", "loader", [unknown])
     with pytest.raises(StateMismatch, match="loader, rng was saved for each of 3 ranks"):
         load(state, tmp_path / "c")
+
+
+def keep_apart_what_only_looks_alike(folder):
+    """Ranks 1 and 2 offer the same fingerprints as rank 0, under other names. Ranks 3 and 4 differ alike."""
+    names, values = [("ab", (1, 2)), ("ba", (1, 2)), ("ba", (1, 2)), ("ab", (1, 3)), ("ab", (1, 3))][
+        dist.get_rank()
+    ]
+    state = {name: torch.tensor(value) for name, value in zip(names, values, strict=True)}
+    with Checkpointer() as checkpointer:
+        checkpointer.save({name: torch.tensor(0) for name in names}, folder / "alike")
+        checkpointer.save(state, folder / "c")
+        checkpointer.load(again := {name: torch.tensor(0) for name in names}, folder / "c")
+    assert frozen(again) == frozen(state)
+
+
+def test_ranks_stand_for_each_other_only_if_names_and_values_are_alike(tmp_path):
+    run_ranks(5, keep_apart_what_only_looks_alike, tmp_path)
 
 
 def stage(rank, seed):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import drawbar
@@ -181,6 +182,36 @@ def test_at_another_size_the_weights_and_the_loaders_go_on_and_status_says_how(t
         assert position == [{"rank": 0}, {"rank": 1}]
         assert "saved by 2 ranks and resumed on 3" in note
         assert "loader goes on from an old rank's position, which may repeat or skip data" in note
+
+
+class BufferedLoader(DataLoader):
+    """Its state fills blocks of a shard that nothing else lies in."""
+
+    def state_dict(self):
+        return {"buffer": torch.full((1 << 20,), float(rank()))}
+
+    def load_state_dict(self, state):
+        self.from_rank = int(state["buffer"][0])
+
+
+def with_a_buffered_loader(root):
+    loader = BufferedLoader([])
+    with Agent(checkpointing(root, every_steps=1)) as agent, drawbar.Run(loader=loader) as run:
+        resumed_at = run.completed
+        list(run.steps(2))
+    return resumed_at, vars(loader).get("from_rank"), agent.state.resumed
+
+
+def test_at_another_size_all_ranks_turn_back_from_damage_that_only_one_reads(tmp_path):
+    run_ranks(2, with_a_buffered_loader, tmp_path)
+    with (tmp_path / "team/job" / step_name(2) / "rank-00001.safetensors").open("r+b") as shard:
+        shard.seek(2 << 20)
+        shard.write(b"\xff")
+    results = run_ranks(3, with_a_buffered_loader, tmp_path, timeout=60)
+    assert [result[:2] for result in results] == [(1, 0), (1, 1), (1, 0)]
+    for _, _, resumed in results:
+        assert "rank-00001.safetensors fails its checksum" in resumed.note
+        assert resumed.note.count("saved by 2 ranks") == 1
 
 
 def warnings_by_wrapping(root):

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -139,16 +139,21 @@ def _match_per_rank(matcher: Matcher, saved: Any, target: Any, path: tuple[str])
     return matcher.into(saved, target, path)
 
 
-def read_per_rank(folder: str | os.PathLike[str], key: str) -> list[Any]:
-    """The value that each rank saved under a top-level key. Involves no other rank."""
+def read_per_rank(folder: str | os.PathLike[str], key: str, ranks: Sequence[int] | None = None) -> list[Any]:
+    """The value that each rank, or each of `ranks`, saved under a top-level key. Involves no other rank."""
     manifest = read_manifest(folder)
     if key not in manifest.keys:
         raise StateMismatch(f"{folder} lacks {key!r}")
+    ranks = range(manifest.world_size) if ranks is None else ranks
+    if unknown := [rank for rank in ranks if rank not in range(manifest.world_size)]:
+        raise StateMismatch(
+            f"{folder} was saved by {manifest.world_size} ranks, and has no rank {unknown[0]!r}"
+        )
     reader = Reader(Router(), Path(folder), manifest)
     values, room = [], None
     with storage_errors():
-        reader.fetch_headers(range(manifest.world_size))
-        for rank in range(manifest.world_size):
+        reader.fetch_headers(ranks)
+        for rank in ranks:
             own = reader.own(rank)
             targets = Targets(ChainMap(own.tensors, manifest.tensors), room)
             with malformed(f"the saved value of {key} in {folder}"):

@@ -2,6 +2,8 @@
 
 import datetime
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -89,7 +91,9 @@ class Restorer:
         with self.state.restoring_loaders():
             loaded = self._call_load(state, path, read_files=self.state.load)
             if loaded.manifest.world_size != self.peers.size:
-                self._resize(loaded, path)
+                with self._damage_known_to_all():
+                    note = self._resize(loaded, path)
+                self.notes.append(note)
         step = loaded.manifest.step or 0
         commit = wire.Commit(
             step,
@@ -108,21 +112,33 @@ class Restorer:
         except (checkpoint.StateMismatch, checkpoint.UnsupportedState, checkpoint.NewerFormat) as error:
             raise FatalError("CheckpointMismatch", f"cannot restore {path}: {error}") from error
 
-    def _resize(self, loaded: checkpoint.Loaded, path: Path) -> None:
+    @contextmanager
+    def _damage_known_to_all(self) -> Iterator[None]:
+        """Ranks read different shards, and must turn to the checkpoint before this one together."""
+        damage = ""
+        try:
+            yield
+        except checkpoint.Damaged as error:
+            damage = str(error)
+        if found := next(filter(None, self.peers.gather(damage)), None):
+            raise checkpoint.Damaged(found)
+
+    def _resize(self, loaded: checkpoint.Loaded, path: Path) -> str:
         note = f"saved by {loaded.manifest.world_size} ranks and resumed on {self.peers.size}"
         note += ", so the random generators start from the script's seeds"
         for name in loaded.skipped:
             if name == RANDOM:
                 continue
-            target, states = self.state.objects[name], checkpoint.read_per_rank(path, name)
+            target = self.state.objects[name]
             if hasattr(target, "load_resized"):
-                target.load_resized(states)
+                target.load_resized(checkpoint.read_per_rank(path, name))
             else:
-                target.load_state_dict(states[self.peers.rank % len(states)])
+                [state] = checkpoint.read_per_rank(path, name, [self.peers.rank % loaded.manifest.world_size])
+                target.load_state_dict(state)
                 note += f"; {name} goes on from an old rank's position, which may repeat or skip data"
         for name in loaded.from_rank_zero:
             note += f"; {name} differed between the ranks, and all got rank 0's"
-        self.notes.append(note)
+        return note
 
 
 def _saved_keys(path: Path, step: int | None) -> tuple[str, ...]:
