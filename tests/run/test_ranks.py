@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import drawbar
@@ -184,34 +183,46 @@ def test_at_another_size_the_weights_and_the_loaders_go_on_and_status_says_how(t
         assert "loader goes on from an old rank's position, which may repeat or skip data" in note
 
 
-class BufferedLoader(DataLoader):
-    """Its state fills blocks of a shard that nothing else lies in."""
-
-    def state_dict(self):
-        return {"buffer": torch.full((1 << 20,), float(rank()))}
-
-    def load_state_dict(self, state):
-        self.from_rank = int(state["buffer"][0])
+class Meeting(Position):
+    def load_resized(self, states):
+        dist.barrier()
 
 
-def with_a_buffered_loader(root):
-    loader = BufferedLoader([])
-    with Agent(checkpointing(root, every_steps=1)) as agent, drawbar.Run(loader=loader) as run:
-        resumed_at = run.completed
-        list(run.steps(2))
-    return resumed_at, vars(loader).get("from_rank"), agent.state.resumed
+def with_an_iterator_made_earlier(root, steps):
+    loader = StatefulDataLoader(range(50))
+    batches = iter(loader)
+    with (
+        Agent(checkpointing(root, every_steps=3)) as agent,
+        drawbar.Run(loader=loader, meeting=Meeting()) as run,
+    ):
+        seen = [next(batches).item() for _ in run.steps(steps)]
+    return seen, agent.state.resumed
 
 
-def test_at_another_size_all_ranks_turn_back_from_damage_that_only_one_reads(tmp_path):
-    run_ranks(2, with_a_buffered_loader, tmp_path)
-    with (tmp_path / "team/job" / step_name(2) / "rank-00001.safetensors").open("r+b") as shard:
-        shard.seek(2 << 20)
+def test_at_another_size_all_ranks_turn_back_from_damage_to_one_ranks_loader(tmp_path):
+    run_ranks(2, with_an_iterator_made_earlier, tmp_path, 6)
+    with (tmp_path / "team/job" / step_name(6) / "rank-00001.safetensors").open("r+b") as shard:
+        shard.seek(20)
         shard.write(b"\xff")
-    results = run_ranks(3, with_a_buffered_loader, tmp_path, timeout=60)
-    assert [result[:2] for result in results] == [(1, 0), (1, 1), (1, 0)]
-    for _, _, resumed in results:
+    for seen, resumed in run_ranks(3, with_an_iterator_made_earlier, tmp_path, 8, timeout=60):
+        assert seen == [3, 4, 5, 6, 7]
         assert "rank-00001.safetensors fails its checksum" in resumed.note
         assert resumed.note.count("saved by 2 ranks") == 1
+
+
+def fail_to_read_one_loader(root):
+    def refuse(*_):
+        raise checkpoint.StorageError("the server is gone")
+
+    if rank() == 1:
+        checkpoint.read_per_rank = refuse
+    with pytest.raises(checkpoint.StorageError, match="the server is gone"):
+        with_an_iterator_made_earlier(root, 6)
+
+
+def test_at_another_size_all_ranks_hear_why_one_could_not_read_its_loader(tmp_path):
+    run_ranks(2, with_an_iterator_made_earlier, tmp_path, 3)
+    run_ranks(3, fail_to_read_one_loader, tmp_path, timeout=60)
 
 
 def warnings_by_wrapping(root):

@@ -2,13 +2,12 @@
 
 import datetime
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from drawbar import checkpoint
+from drawbar.checkpoint.peers import Peers as CheckpointPeers
 from drawbar.folder import Staging, committed_steps, step_name
 from drawbar.run.peers import Peers
 from drawbar.run.record import KEY, Record, read_record
@@ -91,9 +90,7 @@ class Restorer:
         with self.state.restoring_loaders():
             loaded = self._call_load(state, path, read_files=self.state.load)
             if loaded.manifest.world_size != self.peers.size:
-                with self._damage_known_to_all():
-                    note = self._resize(loaded, path)
-                self.notes.append(note)
+                self._resize(loaded, path)
         step = loaded.manifest.step or 0
         commit = wire.Commit(
             step,
@@ -112,33 +109,31 @@ class Restorer:
         except (checkpoint.StateMismatch, checkpoint.UnsupportedState, checkpoint.NewerFormat) as error:
             raise FatalError("CheckpointMismatch", f"cannot restore {path}: {error}") from error
 
-    @contextmanager
-    def _damage_known_to_all(self) -> Iterator[None]:
-        """Ranks read different shards, and must turn to the checkpoint before this one together."""
-        damage = ""
-        try:
-            yield
-        except checkpoint.Damaged as error:
-            damage = str(error)
-        if found := next(filter(None, self.peers.gather(damage)), None):
-            raise checkpoint.Damaged(found)
+    def _resize(self, loaded: checkpoint.Loaded, path: Path) -> None:
+        targets = {name: self.state.objects[name] for name in loaded.skipped if name != RANDOM}
+        old_rank = self.peers.rank % loaded.manifest.world_size
 
-    def _resize(self, loaded: checkpoint.Loaded, path: Path) -> str:
+        def read() -> dict[str, list[Any]]:
+            return {
+                name: checkpoint.read_per_rank(
+                    path, name, None if hasattr(target, "load_resized") else [old_rank]
+                )
+                for name, target in targets.items()
+            }
+
+        # Ranks read different shards, so none may change an object until all know that theirs were sound.
+        states = CheckpointPeers(self.peers.group).agree(read)
         note = f"saved by {loaded.manifest.world_size} ranks and resumed on {self.peers.size}"
         note += ", so the random generators start from the script's seeds"
-        for name in loaded.skipped:
-            if name == RANDOM:
-                continue
-            target = self.state.objects[name]
+        for name, target in targets.items():
             if hasattr(target, "load_resized"):
-                target.load_resized(checkpoint.read_per_rank(path, name))
+                target.load_resized(states[name])
             else:
-                [state] = checkpoint.read_per_rank(path, name, [self.peers.rank % loaded.manifest.world_size])
-                target.load_state_dict(state)
+                target.load_state_dict(states[name][0])
                 note += f"; {name} goes on from an old rank's position, which may repeat or skip data"
         for name in loaded.from_rank_zero:
             note += f"; {name} differed between the ranks, and all got rank 0's"
-        return note
+        self.notes.append(note)
 
 
 def _saved_keys(path: Path, step: int | None) -> tuple[str, ...]:
