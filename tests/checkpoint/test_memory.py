@@ -4,6 +4,7 @@ import gc
 import shutil
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 from benchmarks.checkpoint_costs import extra_memory
 from drawbar.checkpoint import Checkpointer, StorageError
+from drawbar.checkpoint.garbage import not_collected
 from tests.checkpoint.states import Net, train
 from tests.ranks import run_ranks
 
@@ -128,3 +130,15 @@ def test_the_cycle_collector_rests_during_a_save_or_load_unless_a_framework_take
         checkpointer.save(state, tmp_path / "framework", write_files=note)
         checkpointer.load({}, tmp_path / "framework", partial=True, read_files=note)
     assert collecting == [False, False, True, True, True]
+
+
+def test_a_pause_that_ends_while_another_begins_leaves_the_cycle_collector_running(monkeypatch):
+    other, isenabled = ExitStack(), gc.isenabled
+    other.enter_context(not_collected())
+    # The other pause, as another thread's might, ends just after this one has looked.
+    monkeypatch.setattr(gc, "isenabled", lambda: (isenabled(), other.close())[0])
+    with not_collected():
+        monkeypatch.undo()
+    running = gc.isenabled()
+    gc.enable()
+    assert running

@@ -216,7 +216,7 @@ def test_each_rank_gets_back_its_own_values_and_another_world_size_is_told(tmp_p
 
     loaders = [personal_state(rank)["loader"].state_dict() for rank in range(3)]
     assert frozen(read_per_rank(tmp_path / "c", "loader")) == frozen(loaders)
-    assert frozen(read_per_rank(tmp_path / "c", "loader", [2, 0])) == frozen([loaders[2], loaders[0]])
+    assert frozen(read_per_rank(tmp_path / "c", "loader", iter([2, 0]))) == frozen([loaders[2], loaders[0]])
     for unknown in (-1, 3):
         with pytest.raises(StateMismatch, match=f"saved by 3 ranks, and has no rank {unknown}"):
             read_per_rank(tmp_path / "c", "loader", [unknown])

@@ -11,11 +11,12 @@ def not_collected(*, unless: bool = False) -> Iterator[None]:
 
     `unless` is for stages that run a framework's code, whose garbage may hold whole tensors.
     """
-    was_enabled = gc.isenabled()
-    if not unless:
+    # Only who found it running may stop it: otherwise two threads could leave it stopped for good.
+    paused = gc.isenabled() and not unless
+    if paused:
         gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
+        if paused:
             gc.enable()

@@ -1,10 +1,11 @@
 """A load, in three stages that each end in agreement: match, read, hand over."""
 
 import logging
+import operator
 import os
 import time
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -139,12 +140,12 @@ def _match_per_rank(matcher: Matcher, saved: Any, target: Any, path: tuple[str])
     return matcher.into(saved, target, path)
 
 
-def read_per_rank(folder: str | os.PathLike[str], key: str, ranks: Sequence[int] | None = None) -> list[Any]:
+def read_per_rank(folder: str | os.PathLike[str], key: str, ranks: Iterable[int] | None = None) -> list[Any]:
     """The value that each rank, or each of `ranks`, saved under a top-level key. Involves no other rank."""
     manifest = read_manifest(folder)
     if key not in manifest.keys:
         raise StateMismatch(f"{folder} lacks {key!r}")
-    ranks = range(manifest.world_size) if ranks is None else ranks
+    ranks = list(range(manifest.world_size) if ranks is None else map(operator.index, ranks))
     if unknown := [rank for rank in ranks if rank not in range(manifest.world_size)]:
         raise StateMismatch(
             f"{folder} was saved by {manifest.world_size} ranks, and has no rank {unknown[0]!r}"

@@ -117,7 +117,7 @@ def assign(
 
 
 def shares(tensors: Mapping[str, TensorRecord], ranks: int) -> list[list[tuple[str, Box]]]:
-    """Each rank's pieces. Whole tensors come first, so that other ranks find them in few blocks."""
+    """Each rank's pieces. Whole tensors come first, so that the rank's own parts do not lie between them."""
     pieces: list[list[tuple[str, Box]]] = [[] for _ in range(ranks)]
     for name in sorted(tensors, key=lambda name: len(tensors[name].pieces) > 1):
         for rank, box in tensors[name].pieces:
