@@ -18,6 +18,7 @@ class Coordinator:
 
     def __init__(self, ranks: int) -> None:
         self._holdings: list[list[Holding]] = [[] for _ in range(ranks)]
+        self._kinds: list[str | None] = [None] * ranks
         self._differing: list[list[str]] | None = None
         self._tensors: dict[str, TensorRecord] = {}
         self._tensors_json = ""
@@ -25,13 +26,14 @@ class Coordinator:
         self._differing_keys: list[str] = []
 
     def orders(self, offers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Answers each rank's offer. `holdings` and `pieces` are None where they are as at the last save."""
+        """Answers each offer. `holdings`, `kinds` and `pieces` are None if unchanged since the last save."""
         self._per_rank = offers[0]["per_rank"]
         if any(set(offer["per_rank"]) != set(self._per_rank) for offer in offers):
             raise UnsupportedState("the ranks name different keys in per_rank")
         for rank, offer in enumerate(offers):
             if offer["holdings"] is not None:
                 self._holdings[rank] = [Holding.from_json(row) for row in offer["holdings"]]
+                self._kinds[rank] = offer["kinds"]
                 self._differing = None
         differing = self._find_differing(offers)
         pieces: list[list[Any] | None] = [None] * len(offers)
@@ -51,8 +53,8 @@ class Coordinator:
 
     def _find_differing(self, offers: list[dict[str, Any]]) -> list[list[str]]:
         """All ranks wait for this at each save. Most are alike, so only one of each sort is compared."""
-        sorts = [(offer["kinds"], offer["prints"]) for offer in offers]
-        held: dict[tuple[str, str], list[Holding]] = {}
+        sorts = [(kinds, offer["prints"]) for kinds, offer in zip(self._kinds, offers, strict=True)]
+        held: dict[tuple[str | None, str], list[Holding]] = {}
         for sort, holdings in zip(sorts, self._holdings, strict=True):
             held.setdefault(sort, holdings)
         found = find_differing(list(held.values()), [prints.split(",")[:-1] for _, prints in held])

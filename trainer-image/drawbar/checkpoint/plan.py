@@ -104,7 +104,7 @@ def assign(
             for rank, part in zip(sorted(ranks, key=loads.__getitem__), box.split_rows(parts), strict=False):
                 give(record, part, size_of(record.dtype, part.size), rank)
         else:
-            give(record, box, size, writer_among(ranks, size) if len(ranks) > 1 else ranks[0])
+            give(record, box, size, writer_among(ranks, size))
 
     # A model repeats a few shapes.
     tiles = functools.cache(tile)

@@ -115,7 +115,7 @@ class Save:
         )
         return {
             "holdings": holdings if changed else None,
-            "kinds": digest_of_kinds(holdings) if compared else "",
+            "kinds": digest_of_kinds(holdings) if changed and compared else None,
             "prints": "".join(f"{text}," for text in prints),
             "trees": {key: xxhash.xxh3_128_hexdigest(text.encode()) for key, text in found.trees.items()},
             "per_rank": list(found.per_rank_trees),
