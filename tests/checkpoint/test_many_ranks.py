@@ -2,8 +2,6 @@
 
 import datetime
 import json
-import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -19,6 +17,7 @@ from drawbar.checkpoint.plan import Holding, assign, digest_of_kinds, shares
 from drawbar.checkpoint.reader import Reader, Request
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.writer import Piece, ShardWriter
+from tests.checkpoint.calls import counted
 from tests.checkpoint.test_damage import rewrite
 
 MIB = 1 << 20
@@ -76,17 +75,6 @@ def numbered(count, *shape):
     return {f"w{n}": torch.arange(float(torch.Size(shape).numel())).view(shape) + n for n in range(count)}
 
 
-@contextmanager
-def counted():
-    """A count of calls, unlike a time, is the same on a busy machine."""
-    calls = []
-    sys.setprofile(lambda frame, event, argument: calls.append(event))
-    try:
-        yield calls
-    finally:
-        sys.setprofile(None)
-
-
 def calls_to_order_a_later_save(ranks):
     coordinator, offers = Coordinator(ranks), []
     for rank in range(ranks):
@@ -95,8 +83,8 @@ def calls_to_order_a_later_save(ranks):
         offers.append({**described, "prints": "," * len(held), "trees": {}, "per_rank": []})
     coordinator.orders(offers)
     with counted() as calls:
-        coordinator.orders([{**offer, "holdings": None} for offer in offers])
-    return len(calls)
+        coordinator.orders([{**offer, "holdings": None, "kinds": None} for offer in offers])
+    return calls.count
 
 
 def test_a_later_save_by_32_ranks_takes_rank_0_hardly_more_to_order_than_one_by_two():
@@ -113,7 +101,7 @@ def calls_to_load_one_share(folder, ranks):
         requests = [Request(name, manifest.tensors[name], box, targets[name]) for name in weights]
         Reader(Router(), folder, manifest).read(requests)
     assert all(torch.equal(targets[name], weights[name][box.slices()]) for name in weights)
-    return len(calls)
+    return calls.count
 
 
 def test_a_rank_among_32_does_hardly_more_to_find_its_part_than_one_of_two(tmp_path):

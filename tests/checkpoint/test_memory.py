@@ -13,6 +13,7 @@ import torch
 from benchmarks.checkpoint_costs import extra_memory
 from drawbar.checkpoint import Checkpointer, StorageError
 from drawbar.checkpoint.garbage import not_collected
+from tests.checkpoint.calls import counted
 from tests.checkpoint.states import Net, train
 from tests.ranks import run_ranks
 
@@ -90,20 +91,12 @@ def test_200_saves_in_a_row_leak_nothing_even_when_some_fail(tmp_path, device):
 
 
 def calls_per_tensor(folder, count):
-    """A count of calls, unlike a time, is the same on a busy machine."""
-    state, calls = {"t": {n: torch.ones(16) for n in range(count)}}, [0]
-
-    def note(frame, event, argument):
-        calls[0] += event in ("call", "c_call")
-
-    threading.setprofile(note)
-    sys.setprofile(note)
-    with Checkpointer() as checkpointer:
+    state = {"t": {n: torch.ones(16) for n in range(count)}}
+    with counted() as calls, Checkpointer() as checkpointer:
         checkpointer.save(state, folder / str(count))
         checkpointer.load(state, folder / str(count))
-    sys.setprofile(None)
     assert gc.isenabled()
-    return calls[0] / count
+    return calls.count / count
 
 
 def test_10000_small_tensors_take_no_more_calls_each_than_1000(tmp_path):
