@@ -7,7 +7,7 @@ FAULTS ?= 100
 GPU_BENCH_OPTIONS ?=
 BIN := .venv/bin
 
-.PHONY: demo test lint unit images e2e chaos test-gpu bench cluster-up cluster-down generate
+.PHONY: demo test lint unit images nfs e2e chaos test-gpu bench cluster-up cluster-down generate
 
 demo: .venv/.dev
 	$(BIN)/python -m e2e demo
@@ -16,6 +16,7 @@ demo: .venv/.dev
 test: .venv/.dev
 	$(MAKE) --jobs=2 lint images
 	$(MAKE) unit
+	$(MAKE) nfs
 	$(MAKE) e2e
 
 lint: .venv/.dev
@@ -25,10 +26,13 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 unit: .venv/.dev
-	$(BIN)/pytest tests -m "not gpu" --numprocesses=2 --dist=loadfile --durations=10
+	$(BIN)/pytest tests -m "not gpu and not nfs" --numprocesses=2 --dist=loadfile --durations=10
 
 images: .venv/.dev
 	$(BIN)/python -m e2e prepare
+
+nfs: .venv/.dev
+	$(BIN)/python -m e2e nfs
 
 e2e: .venv/.dev
 	$(BIN)/pytest e2e -v --durations=10

@@ -1,4 +1,4 @@
-"""`python -m e2e prepare|up|down|demo|chaos`: what the Makefile's cluster targets run."""
+"""`python -m e2e prepare|up|down|demo|chaos|nfs`: what the Makefile's cluster targets run."""
 
 import argparse
 import signal
@@ -47,15 +47,27 @@ def chaos(faults: int, seed: int | None) -> int:
     return main(faults, seed)
 
 
+def nfs(only: str) -> int:
+    from e2e.nfs.machine import run_in_guest
+
+    tests = ["tests/nfs", "-k", only, "-v", "--color=no", "--durations=5"]
+    try:
+        return run_in_guest([sys.executable, "-m", "pytest", *tests])
+    except Unavailable as error:
+        say(f"The tests on NFS did not run: {error}")
+        return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m e2e", description="The test cluster: see docs/testing.md."
     )
     commands = parser.add_subparsers(required=True)
-    for command in (prepare, up, down, demo, chaos):
+    for command in (prepare, up, down, demo, chaos, nfs):
         commands.add_parser(command.__name__).set_defaults(command=command)
     commands.choices["chaos"].add_argument("--faults", type=int, default=100)
     commands.choices["chaos"].add_argument("--seed", type=int)
+    commands.choices["nfs"].add_argument("--only", default="", help="the tests to run, as for pytest -k")
     options = vars(parser.parse_args())
     # So that a demo which is told to end still takes its cluster down.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from drawbar import lookups
 from drawbar.folder.layout import committed_steps, step_name
 from drawbar_cli.errors import BadInput
 from drawbar_cli.terminal import printable
@@ -27,6 +28,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """The folder itself if it is a checkpoint, else a job's checkpoints, oldest first."""
+    lookups.refresh(folder)
     try:
         found = (
             [folder] if is_checkpoint(folder) else [folder / step_name(s) for s in committed_steps(folder)]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from drawbar import durable
+from drawbar import durable, lookups
 from drawbar.checkpoint import manifest
 from drawbar.checkpoint.errors import StorageError
 
@@ -39,6 +39,7 @@ class NewFolder:
         self._unfinished = False
 
     def prepare(self) -> tuple[Path, str]:
+        lookups.refresh(self._folder.parent)
         self._folder.mkdir()
         self._unfinished = True
         return self._folder, ""
@@ -63,11 +64,13 @@ class AnyPath:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path.resolve()
+        self._path = path
         self._staging: Path | None = None
         self._moved_in: list[Path] = []
 
     def prepare(self) -> tuple[Path, str]:
+        lookups.refresh(self._path)
+        self._path = self._path.resolve()
         token = secrets.token_hex(4)
         prefix = hidden_prefix(self._path)
         if self._path.exists():

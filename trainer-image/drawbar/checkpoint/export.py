@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from drawbar import durable
+from drawbar import durable, lookups
 from drawbar.checkpoint.boxes import Box, boxes_of_range
 from drawbar.checkpoint.destinations import hidden_prefix, make_durably, remove_leftovers
 from drawbar.checkpoint.errors import StateMismatch, StorageError, malformed, storage_errors
@@ -69,6 +69,7 @@ def export(
 
     reader = Reader(Router(), Path(checkpoint), manifest)
     with storage_errors():
+        lookups.refresh(Path(out))
         destination = _Destination(Path(out).resolve(), replace)
         try:
             shards = _shards(weights, shard_bytes)

@@ -7,13 +7,13 @@ import math
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
-from drawbar import durable
+from drawbar import durable, lookups
 from drawbar.checkpoint import disk
 from drawbar.checkpoint.boxes import Box, Shape, tile
 from drawbar.checkpoint.checksums import ALGORITHMS, BLOCK, DIGITS
@@ -68,6 +68,7 @@ class Manifest:
     differing: list[str]  # the other keys in which the ranks were found to differ
     state: dict[str, Any]
     tensors: dict[str, TensorRecord]
+    checksum: str = field(default="", compare=False)  # of the text that this was read from
 
     @property
     def world_size(self) -> int:
@@ -109,7 +110,7 @@ def write_manifest(folder: Path, manifest: Manifest, tensors: str) -> None:
     """`tensors` is `tensors_json(manifest.tensors)`: the bulk of the text, and the same at each save."""
     fields = {"format": FORMAT, "world_size": manifest.world_size, **vars(manifest)}
     fields["files"] = {name: record._asdict() for name, record in manifest.files.items()}
-    del fields["tensors"]
+    del fields["tensors"], fields["checksum"]
     text = with_checksum(f'{compact_json(fields)[:-1]},"tensors":{tensors}}}')
     if len(text) > LONGEST:
         raise UnsupportedState(f"the manifest would take {len(text):,} bytes, and the limit is {LONGEST:,}")
@@ -122,6 +123,7 @@ def write_manifest(folder: Path, manifest: Manifest, tensors: str) -> None:
 
 @not_collected()
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
+    lookups.refresh(Path(folder))
     with storage_errors(), disk.opened(Path(folder), NAME, direct=False) as file:
         if os.fstat(file.descriptor).st_size > LONGEST:
             raise Damaged(f"{file.path} is longer than the limit of {LONGEST:,} bytes")
@@ -162,6 +164,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
         differing=[_typed(key, str) for key in document["differing"]],
         state=_typed(document["state"], dict),
         tensors=tensors,
+        checksum=document["checksum"],
     )
 
 

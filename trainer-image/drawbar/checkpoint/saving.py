@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from drawbar import lookups
 from drawbar.checkpoint import cuda
 from drawbar.checkpoint.boxes import Box, shared_box
 from drawbar.checkpoint.collect import Collected, Item, collect
@@ -85,6 +86,8 @@ class Save:
         self._differing = list({found.items[name].key for name in order["own_tensors"]})
         self._write: Callable[[], Written]
         try:
+            if self._peers.rank:
+                lookups.refresh(self._folder)
             writer = self._writer(found, order, overlap)
             self._write = writer.snapshot(self.copied) if background else writer.write
         except Exception as error:

@@ -2,11 +2,11 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
-from drawbar import durable
+from drawbar import durable, lookups
 from drawbar.checkpoint import disk
 from drawbar.checkpoint.checksums import XXH3, checksums
 from drawbar.checkpoint.errors import UnsupportedState, storage_errors
@@ -25,6 +25,7 @@ def verify(folder: str | os.PathLike[str]) -> Manifest:
 
 def check_sizes(folder: Path, files: Mapping[str, FileRecord]) -> None:
     """Finds missing and cut files without reading any."""
+    _refresh(folder, files)
     for name, record in files.items():
         with disk.opened(folder, name, record.size, direct=False):
             pass
@@ -58,11 +59,8 @@ def list_files(folder: Path) -> dict[str, int]:
 
 def seal_files(folder: Path, names: Sequence[str], meter: Meter) -> dict[str, FileRecord]:
     """Syncs the files, and takes their checksums."""
-    sizes = {}
-    for name in names:
-        # Over NFS, only an open file's size is sure to be fresh.
-        with (folder / name).open("rb") as file:
-            sizes[name] = os.fstat(file.fileno()).st_size
+    _refresh(folder, names)
+    sizes = {name: lookups.fresh_status(folder / name).st_size for name in names}
     found: dict[str, dict[int, str]] = {name: {} for name in names}
 
     def synced(name: str) -> AbstractContextManager[Source]:
@@ -88,6 +86,10 @@ def share_out(sizes: Mapping[str, int], ranks: int) -> list[list[str]]:
         shares[rank].append(name)
         loads[rank] += sizes[name]
     return shares
+
+
+def _refresh(folder: Path, names: Iterable[str]) -> None:
+    lookups.refresh(*{(folder / name).parent for name in names})
 
 
 def _scan(

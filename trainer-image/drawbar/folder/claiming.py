@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from drawbar import durable
+from drawbar import durable, lookups
 from drawbar.folder import layout
 from drawbar.folder.mount import require_atomic_rename
 from drawbar.folder.owner import Owner, succeed
@@ -27,6 +27,7 @@ _TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
 
 def claim(folder: Path, claimant: Owner) -> tuple[Staging, str]:
     """Returns the attempt's staging folder, and a note for users if the folder was another job's."""
+    lookups.refresh(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         while not (won := _try_next_epoch(folder, claimant)):
@@ -154,15 +155,14 @@ def _outlast(owner: Owner, heartbeat: Path, own: Path) -> None:
 
 
 def _modified(path: Path) -> float:
-    # Opening makes an NFS client ask the server; a bare stat may be answered from its cache.
-    with path.open("rb") as file:
-        return os.fstat(file.fileno()).st_mtime
+    return lookups.fresh_status(path).st_mtime
 
 
 def _fence(older: Path, staging: Staging) -> None:
     # Renaming it away is not enough: an NFS client that has looked a folder up keeps using it under
     # its old name. Nobody can rename into or out of a folder that has been removed.
     gate = older / layout.STAGING
+    lookups.refresh(gate)
     while gate.exists():
         with contextlib.suppress(FileNotFoundError):
             for entry in gate.iterdir():

@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from drawbar import durable
+from drawbar import durable, lookups
 from drawbar.folder import layout
 from drawbar.folder.owner import Owner
 from drawbar.folder.retention import to_prune
@@ -128,6 +128,7 @@ class Staging:
                 alive()
 
     def require_current(self) -> None:
+        lookups.refresh(self._gate)
         try:
             self._gate.stat()
         except FileNotFoundError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from drawbar import checkpoint
+from drawbar import checkpoint, lookups
 from drawbar.checkpoint.peers import Peers as CheckpointPeers
 from drawbar.folder import Staging, committed_steps, step_name
 from drawbar.run.peers import Peers
@@ -151,6 +151,7 @@ def _own_metadata(manifest: checkpoint.Manifest) -> dict[str, Any]:
 
 
 def _require_checkpoint(path: Path, relative: str) -> None:
+    lookups.refresh(path)
     if not path.is_dir():
         raise FatalError("BadInitFrom", f"initFrom {relative} is no folder on the checkpoint volume")
     if steps := committed_steps(path):

@@ -1,6 +1,5 @@
 """Saves a step, commits it to the job's folder and reports how that went."""
 
-import contextlib
 import os
 import threading
 import time
@@ -9,7 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from drawbar import checkpoint, link
+from drawbar import checkpoint, link, lookups
 from drawbar.folder import Staging, claim, step_name
 from drawbar.run.barriers import Barriers
 from drawbar.run.peers import Peers
@@ -114,8 +113,7 @@ class Saver:
         return [each for each in notes if each], self._staging.home
 
     def _require_shared(self, home: Path) -> None:
-        with contextlib.suppress(OSError):
-            list(self._folder.iterdir())  # makes an NFS client refresh what it knows of the folder
+        lookups.refresh(home)
         sees = self._peers.gather(home.parent == self._folder and home.is_dir())
         blind = [rank for rank, seen in enumerate(sees) if not seen]
         if blind:

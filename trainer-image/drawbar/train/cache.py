@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from drawbar import activity, link
+from drawbar import activity, link, lookups
 from drawbar.durable import sync
 from drawbar_api import names
 
@@ -35,24 +35,29 @@ def cache_root() -> Path:
 
 def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
     """What changes when the files do, and costs no reading."""
-    return [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in files]
+    return [(str(path), (status := lookups.fresh_status(path)).st_size, status.st_mtime_ns) for path in files]
 
 
 def made_once(root: Path, kind: str, key: object, doing: str, make: Callable[[Path], object]) -> Path:
     """The folder that `make` fills for this key. It appears whole and durable, or not at all."""
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
     folder = root / f"{kind}-{digest}"
-    if folder.exists():
+    if _is_made(folder):
         return folder
     drafts = f"{folder.name}.draft-*"
     # Ranks that wait for the lock are alive for as long as its holder's draft grows.
     watching = activity(doing, watch=lambda: size_of(root.glob(drafts)))
     with watching, _lock(root / f"{folder.name}.lock") as locked:
-        if not folder.exists():
+        if not _is_made(folder):
             for abandoned in root.glob(drafts) if locked else ():
                 _discard(abandoned)
             _make_and_publish(folder, make)
     return folder
+
+
+def _is_made(folder: Path) -> bool:
+    lookups.refresh(folder)
+    return folder.exists()
 
 
 def _make_and_publish(folder: Path, make: Callable[[Path], object]) -> None:
@@ -65,7 +70,7 @@ def _make_and_publish(folder: Path, make: Callable[[Path], object]) -> None:
         try:
             draft.rename(folder)
         except OSError:
-            if not folder.exists():
+            if not _is_made(folder):
                 raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from drawbar import FatalError
+from drawbar import FatalError, lookups
 from drawbar.train.cache import made_once
 
 # The small files come apart from the weights, so that bad data is found before a long download.
@@ -16,6 +16,7 @@ WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 def fetch(name: str, revision: str | None, patterns: list[str], cache: Path) -> Path:
+    lookups.refresh(Path(name))
     if Path(name).is_dir():
         return Path(name).absolute()
     if name.startswith(("/", ".")):

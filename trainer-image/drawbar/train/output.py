@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from drawbar import FatalError, activity, durable
+from drawbar import FatalError, activity, durable, lookups
 from drawbar.checkpoint.export import export
 from drawbar.folder import Staging, layout
 from drawbar.train.cache import FOLDER, size_of
@@ -44,6 +44,7 @@ def publish(staging: Staging, written: Path, out: Path) -> None:
     """Through the staging folder, as a commit goes, so that a stale attempt fails. What was there is kept."""
     gate = staging.home / layout.STAGING
     staged = written.rename(gate / written.name)
+    lookups.refresh(out)
     if out.exists():
         aside = f"{layout.ASIDE_PREFIX}{out.name}-replaced-{staging.epoch}"
         staging.finish_setting_aside(out.rename(gate / aside))

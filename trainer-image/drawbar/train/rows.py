@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from drawbar import FatalError
+from drawbar import FatalError, lookups
 
 _BLOCK = 1 << 16  # characters
 _ROW_SUFFIXES = {".jsonl", ".ndjson", ".json"}
@@ -29,6 +29,7 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
     found: dict[Path, Path] = {}
     for pattern in patterns:
         literal = Path(pattern)
+        lookups.refresh(literal)
         names = [pattern] if literal.is_file() else glob.glob(pattern, recursive=True)  # noqa: PTH207
         files = [path for name in sorted(names) if (path := Path(name).absolute()).is_file()]
         if not files:

@@ -1,0 +1,96 @@
+"""`drawbar.checkpoint` by itself, with each rank on a node of its own."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from drawbar import checkpoint
+from tests.ranks import preload, run_ranks
+
+pytestmark = pytest.mark.nfs
+preload("drawbar.checkpoint.standalone")
+
+
+def state(value):
+    # Not a whole number of pages, and enough for every rank to write some.
+    return {name: torch.full((300_001,), float(value)) for name in "abc"}
+
+
+def loaded_values(path):
+    found = state(-1)
+    checkpoint.load(found, path)
+    return torch.cat(list(found.values())).unique().tolist()
+
+
+BETWEEN_SAVES = {
+    "saved over": lambda path, number: None,
+    "removed": lambda path, number: shutil.rmtree(path),
+    "renamed": lambda path, number: path.rename(path.with_name(f"kept-{number}")),
+    "its parent renamed": lambda path, number: path.parent.rename(path.parent.with_name(f"kept-{number}")),
+}
+
+
+def saves_and_loads(volume, between):
+    path = volume.enter() / "runs/latest"
+    found = []
+    for number in range(3):
+        saved = (
+            checkpoint.async_save(state(1), path).result()
+            if number == 1
+            else checkpoint.save(state(number), path)
+        )
+        found += loaded_values(path)
+        if dist.get_rank() == 0:
+            BETWEEN_SAVES[between](path, number)
+        dist.barrier()
+    return found, saved.io
+
+
+@pytest.mark.parametrize("between", BETWEEN_SAVES)
+def test_every_rank_loads_what_was_last_saved_at_a_path(volume, between):
+    assert run_ranks(3, saves_and_loads, volume, between) == [([0, 1, 2], "direct")] * 3
+
+
+def first_save(volume):
+    path = volume.enter() / "runs/latest"
+    assert not path.exists()
+    checkpoint.save(state(1), path)
+    return loaded_values(path)
+
+
+def test_ranks_that_found_nothing_to_resume_from_can_save_and_load_there(volume):
+    assert run_ranks(3, first_save, volume) == [[1]] * 3
+
+
+def test_a_link_that_another_node_has_moved_on_is_followed_to_its_new_end(volume):
+    ours, theirs = volume.on(0), volume.on(1)
+    (ours / "runs").mkdir()
+    for number in range(2):
+        assert not (theirs / f"runs/{number}").exists()
+        checkpoint.save(state(number), ours / f"runs/{number}")
+        (ours / "next").symlink_to(f"runs/{number}")
+        (ours / "next").replace(ours / "latest")
+        assert loaded_values(theirs / "latest") == [number]
+
+
+def test_a_node_that_only_watches_sees_each_new_checkpoint(volume):
+    ours, theirs = volume.on(0) / "latest", volume.on(1) / "latest"
+    assert not theirs.exists()
+    for number, between in enumerate(["saved over", "renamed", "removed", "saved over"]):
+        checkpoint.save(state(number), ours, step=number)
+        assert checkpoint.verify(theirs).step == number
+        assert loaded_values(theirs) == [number]
+        BETWEEN_SAVES[between](ours, number)
+
+
+def test_nodes_take_turns_to_save_at_one_path(volume):
+    for node in (0, 1):
+        assert not (volume.on(node) / "runs/latest").exists()
+    for number, node in enumerate([0, 1, 0, 1]):
+        checkpoint.save(state(number), volume.on(node) / "runs/latest")
+        assert loaded_values(volume.server / "runs/latest") == [number]
+        if number == 2:
+            BETWEEN_SAVES["renamed"](volume.on(0) / "runs/latest", number)
+    assert loaded_values(volume.server / "runs/kept-2") == [2]
