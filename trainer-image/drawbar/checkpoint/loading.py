@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from drawbar.checkpoint.collect import check_keys
-from drawbar.checkpoint.errors import StateMismatch, malformed, storage_errors
+from drawbar.checkpoint.errors import StateMismatch, StorageError, malformed, storage_errors
 from drawbar.checkpoint.manifest import FILES_FOLDER, Manifest, read_manifest
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.reader import Own, Reader
@@ -49,6 +49,7 @@ def load_state(
 ) -> Loaded:
     began, moved = time.perf_counter(), router.meter.total
     load = peers.agree(lambda: _Load(peers, router, state, folder, options))
+    peers.decide(lambda: (str(folder.absolute()), load.manifest.checksum), _require_one_checkpoint)
     io = peers.agree(load.read)
     if read_files := options.read_files:
         peers.agree(lambda: read_files(folder / FILES_FOLDER))
@@ -63,6 +64,19 @@ def load_state(
         )
     seconds = time.perf_counter() - began
     return Loaded(load.manifest, router.meter.total - moved, seconds, io, load.skipped, load.from_rank_zero)
+
+
+def _require_one_checkpoint(found: list[tuple[str, str]]) -> list[None]:
+    """Each rank checks its bytes by its own reading of the manifest, so a mixture would pass as sound."""
+    first: dict[str, tuple[int, str]] = {}
+    for rank, (path, checksum) in enumerate(found):
+        other, expected = first.setdefault(path, (rank, checksum))
+        if checksum != expected:
+            raise StorageError(
+                f"ranks {other} and {rank} found different checkpoints at {path}: either it was replaced "
+                "during the load, or they do not share this folder (alone=True allows that)"
+            )
+    return [None] * len(found)
 
 
 class _Load:
