@@ -4,6 +4,7 @@ import signal
 import tempfile
 import time
 
+import pytest
 import torch.distributed as dist
 
 from drawbar.train.cache import cache_root, made_once
@@ -37,8 +38,31 @@ def _die_half_way(root):
 def test_what_a_killed_maker_left_is_removed_and_never_used(tmp_path):
     start_process(_die_half_way, tmp_path).join()
     assert list(tmp_path.rglob("half"))
-    folder = made_once(tmp_path, "thing", 1, "making", lambda out: (out / "whole").touch())
-    assert (folder / "whole").exists() and not list(tmp_path.rglob("half"))
+
+    def make(folder):
+        assert not list(tmp_path.rglob("half")), "its room is needed now"
+        (folder / "whole").touch()
+
+    assert [path.name for path in made_once(tmp_path, "thing", 1, "making", make).iterdir()] == ["whole"]
+
+
+def test_what_a_maker_on_another_node_left_goes_once_the_folder_is_made(tmp_path):
+    start_process(_die_half_way, tmp_path).join()
+    (draft,) = tmp_path.glob("*.draft-*")
+    theirs = draft.rename(draft.with_suffix(".draft-elsewhere"))
+
+    def make(folder):
+        assert (theirs / "half").exists(), "its maker may be alive"
+        (folder / "whole").touch()
+
+    assert [path.name for path in made_once(tmp_path, "thing", 1, "making", make).iterdir()] == ["whole"]
+    assert not list(tmp_path.glob("*.draft-*"))
+
+
+def test_a_makers_error_is_raised_and_leaves_nothing(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        made_once(tmp_path, "thing", 1, "making", lambda _: 1 / 0)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".lock"]
 
 
 def test_with_no_locks_the_first_to_finish_wins(tmp_path, monkeypatch):

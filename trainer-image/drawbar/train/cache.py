@@ -17,6 +17,7 @@ from drawbar.durable import sync
 from drawbar_api import names
 
 FOLDER = ".drawbar-cache"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def cache_root() -> Path:
@@ -47,11 +48,12 @@ def made_once(root: Path, kind: str, key: object, doing: str, make: Callable[[Pa
     drafts = f"{folder.name}.draft-*"
     # Ranks that wait for the lock are alive for as long as its holder's draft grows.
     watching = activity(doing, watch=lambda: size_of(root.glob(drafts)))
-    with watching, _lock(root / f"{folder.name}.lock") as locked:
+    with watching, _lock(root / f"{folder.name}.lock") as scope:
         if not _is_made(folder):
-            for abandoned in root.glob(drafts) if locked else ():
-                _discard(abandoned)
-            _make_and_publish(folder, make)
+            # The lock may not reach other nodes, so their drafts are safe to remove only once they have lost.
+            _discard(root.glob(f"{drafts}-{scope}") if scope else ())
+            _make_and_publish(folder, _draft_name(folder, scope), make)
+            _discard(root.glob(drafts))
     return folder
 
 
@@ -60,44 +62,47 @@ def _is_made(folder: Path) -> bool:
     return folder.exists()
 
 
-def _make_and_publish(folder: Path, make: Callable[[Path], object]) -> None:
-    draft = _draft_name(folder)
+def _make_and_publish(folder: Path, draft: Path, make: Callable[[Path], object]) -> None:
     draft.mkdir()
     try:
         make(draft)
         for path in [*draft.rglob("*"), draft]:
             sync(path)
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not _is_made(folder):
-                raise
+        draft.rename(folder)
+    except Exception:
+        # A maker that finished first has taken the name, and may have removed this draft.
+        if not _is_made(folder):
+            raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _draft_name(folder: Path) -> Path:
-    return folder.with_suffix(f".draft-{uuid.uuid4().hex}")
+def _draft_name(folder: Path, scope: str = "") -> Path:
+    return folder.with_suffix(f".draft-{uuid.uuid4().hex}-{scope}")
 
 
-def _discard(draft: Path) -> None:
-    # Renamed first: where locks do not reach across nodes, its maker must not publish what is left of it.
-    with contextlib.suppress(OSError):
-        shutil.rmtree(draft.rename(_draft_name(draft)))
+def _discard(drafts: Iterable[Path]) -> None:
+    for draft in list(drafts):
+        # Renamed first, so that what is left of it can never be published.
+        with contextlib.suppress(OSError):
+            shutil.rmtree(draft.rename(_draft_name(draft)))
 
 
 @contextlib.contextmanager
-def _lock(path: Path) -> Iterator[bool]:
-    """Yields False on a file system with no locks. Work is then repeated, and the first to finish wins."""
+def _lock(path: Path) -> Iterator[str]:
+    """Yields a name for those whom the lock surely keeps out: this kernel's users of this mount.
+
+    It is empty on a file system with no locks. Others may repeat the work, and the first to finish wins.
+    """
     with contextlib.ExitStack() as stack:
         try:
             fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
-            locked = True
+            scope = f"{_BOOT_ID.read_text().strip()}_{path.stat().st_dev}"
         except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EACCES):
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EACCES, errno.ENOENT):
                 raise
-            locked = False
-        yield locked
+            scope = ""
+        yield scope
 
 
 def size_of(folders: Iterable[Path]) -> int:
