@@ -23,12 +23,12 @@ class Summary:
 
 
 def is_checkpoint(folder: Path) -> bool:
+    lookups.refresh(folder)
     return (folder / "manifest.json").exists() or any(folder.glob("rank-*.safetensors"))
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """The folder itself if it is a checkpoint, else a job's checkpoints, oldest first."""
-    lookups.refresh(folder)
     try:
         found = (
             [folder] if is_checkpoint(folder) else [folder / step_name(s) for s in committed_steps(folder)]
@@ -51,6 +51,7 @@ def summarize(folder: Path, verify: bool) -> Summary:
     from drawbar.checkpoint import CheckpointError, Damaged, read_manifest
     from drawbar.checkpoint.errors import storage_errors
     from drawbar.checkpoint.lanes import Meter
+    from drawbar.checkpoint.replacement import minding_replacement
     from drawbar.checkpoint.verification import check_sizes, verify_files
 
     summary = Summary(str(folder), "verified" if verify else "complete")
@@ -58,7 +59,7 @@ def summarize(folder: Path, verify: bool) -> Summary:
         manifest = read_manifest(folder)
         summary.step, summary.time, summary.io = manifest.step, manifest.time, manifest.io
         summary.ranks, summary.bytes = manifest.world_size, manifest.bytes
-        with storage_errors():
+        with storage_errors(), minding_replacement(folder, manifest):
             if verify:
                 verify_files(folder, manifest.files, Meter())
             else:

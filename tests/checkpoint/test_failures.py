@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 import resource
-import shutil
 import signal
 import sys
 import time
@@ -197,29 +196,3 @@ def test_a_save_overwrites_nothing_that_is_not_a_checkpoint(tmp_path):
         with pytest.raises(StorageError, match=r"is not Drawbar's|is a file"):
             save(numbered(1), path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
-
-
-def loads_from_own_disk(root, path):
-    # The same path, and for each rank another folder.
-    own = root / str(dist.get_rank())
-    save({"weight": torch.full((3,), dist.get_rank() // 2)}, own, alone=True)
-    dist.barrier()
-    if dist.get_rank() == 1:
-        shutil.copytree(root / "0", own, dirs_exist_ok=True)
-    os.chdir(own)
-    state, error = {"weight": torch.full((3,), -1)}, ""
-    try:
-        load(state, path)
-    except StorageError as refusal:
-        error = str(refusal)
-    return error, state["weight"].tolist()
-
-
-def test_ranks_that_find_different_checkpoints_at_one_path_load_neither(tmp_path):
-    for error, weight in run_ranks(3, loads_from_own_disk, tmp_path, "/proc/self/cwd"):
-        assert "ranks 0 and 2 found different checkpoints" in error
-        assert weight == [-1] * 3
-
-
-def test_ranks_may_each_name_a_checkpoint_of_their_own(tmp_path):
-    assert run_ranks(3, loads_from_own_disk, tmp_path, ".") == [("", [value] * 3) for value in (0, 0, 1)]

@@ -19,6 +19,7 @@ from drawbar.checkpoint.header import DTYPES, lay_out, size_of
 from drawbar.checkpoint.manifest import Manifest, TensorRecord, read_manifest
 from drawbar.checkpoint.model_files import describe_model, saved_config, saved_files
 from drawbar.checkpoint.reader import Reader, Request
+from drawbar.checkpoint.replacement import minding_replacement
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.tensors import TORCH_DTYPES
 from drawbar.checkpoint.values import StoredTensor, decode
@@ -68,7 +69,7 @@ def export(
     files = saved_files(manifest.metadata) | {_CONFIG: _json(config)}
 
     reader = Reader(Router(), Path(checkpoint), manifest)
-    with storage_errors():
+    with storage_errors(), minding_replacement(checkpoint, manifest):
         lookups.refresh(Path(out))
         destination = _Destination(Path(out).resolve(), replace)
         try:

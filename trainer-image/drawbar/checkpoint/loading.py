@@ -13,15 +13,21 @@ from typing import Any
 import torch
 
 from drawbar.checkpoint.collect import check_keys
-from drawbar.checkpoint.errors import StateMismatch, StorageError, malformed, storage_errors
+from drawbar.checkpoint.errors import StateMismatch, malformed, storage_errors
 from drawbar.checkpoint.manifest import FILES_FOLDER, Manifest, read_manifest
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.reader import Own, Reader
+from drawbar.checkpoint.replacement import (
+    differ_at_one_path,
+    minding_replacement,
+    require_unreplaced,
+    sighting,
+)
 from drawbar.checkpoint.restore import Finish, Matcher, loads_in_place, require_same_keys
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.targets import Targets
 from drawbar.checkpoint.values import decode, is_stateful
-from drawbar.checkpoint.verification import check_sizes, share_out, verify_files
+from drawbar.checkpoint.verification import check_sizes, refresh_parents, share_out, verify_files
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +55,7 @@ def load_state(
 ) -> Loaded:
     began, moved = time.perf_counter(), router.meter.total
     load = peers.agree(lambda: _Load(peers, router, state, folder, options))
-    peers.decide(lambda: (str(folder.absolute()), load.manifest.checksum), _require_one_checkpoint)
+    _require_no_mixture(peers, folder, load.manifest)
     io = peers.agree(load.read)
     if read_files := options.read_files:
         peers.agree(lambda: read_files(folder / FILES_FOLDER))
@@ -66,17 +72,9 @@ def load_state(
     return Loaded(load.manifest, router.meter.total - moved, seconds, io, load.skipped, load.from_rank_zero)
 
 
-def _require_one_checkpoint(found: list[tuple[str, str]]) -> list[None]:
-    """Each rank checks its bytes by its own reading of the manifest, so a mixture would pass as sound."""
-    first: dict[str, tuple[int, str]] = {}
-    for rank, (path, checksum) in enumerate(found):
-        other, expected = first.setdefault(path, (rank, checksum))
-        if checksum != expected:
-            raise StorageError(
-                f"ranks {other} and {rank} found different checkpoints at {path}: either it was replaced "
-                "during the load, or they do not share this folder (alone=True allows that)"
-            )
-    return [None] * len(found)
+def _require_no_mixture(peers: Peers, folder: Path, manifest: Manifest) -> None:
+    if peers.decide(lambda: sighting(folder, manifest), lambda seen: [differ_at_one_path(seen)] * len(seen)):
+        peers.agree(lambda: require_unreplaced(folder, manifest))
 
 
 class _Load:
@@ -92,10 +90,11 @@ class _Load:
             options,
         )
         self.manifest = manifest = read_manifest(folder)
-        self._check_own_share_of_files()
-        self._reader = Reader(router, folder, manifest)
         resized = manifest.world_size != peers.size
-        own = Own({}, {}) if resized else self._reader.own(peers.rank)
+        with minding_replacement(folder, manifest):
+            self._check_own_share_of_files()
+            self._reader = Reader(router, folder, manifest)
+            own = Own({}, {}) if resized else self._reader.own(peers.rank)
         absent = () if resized else own.absent
         trees = {key: tree for key, tree in {**manifest.state, **own.trees}.items() if key not in absent}
         saved_keys = [*trees, *(manifest.per_rank if resized else ())]
@@ -134,12 +133,18 @@ class _Load:
         check_sizes(self._folder, {name: manifest.files[name] for name in share})
 
     def read(self) -> str:
-        if self._options.read_files:
-            files, shards = self.manifest.files, set(self.manifest.shards)
-            sizes = {name: record.size for name, record in files.items() if name not in shards}
-            share = share_out(sizes, self._peers.size)[self._peers.rank]
-            verify_files(self._folder, {name: files[name] for name in share}, self._router.meter)
-        return self._reader.read(self._targets.requests)
+        with minding_replacement(self._folder, self.manifest):
+            if self._options.read_files:
+                self._verify_frameworks_files()
+            return self._reader.read(self._targets.requests)
+
+    def _verify_frameworks_files(self) -> None:
+        files, shards = self.manifest.files, set(self.manifest.shards)
+        sizes = {name: record.size for name, record in files.items() if name not in shards}
+        share = share_out(sizes, self._peers.size)[self._peers.rank]
+        verify_files(self._folder, {name: files[name] for name in share}, self._router.meter)
+        # The framework may read any of them on this rank.
+        refresh_parents(self._folder, sizes)
 
     def hand_over(self) -> None:
         for key, finish in self._finishes.items():
@@ -166,7 +171,7 @@ def read_per_rank(folder: str | os.PathLike[str], key: str, ranks: Iterable[int]
         )
     reader = Reader(Router(), Path(folder), manifest)
     values, room = [], None
-    with storage_errors():
+    with storage_errors(), minding_replacement(folder, manifest):
         reader.fetch_headers(ranks)
         for rank in ranks:
             own = reader.own(rank)

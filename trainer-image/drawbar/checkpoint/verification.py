@@ -13,19 +13,20 @@ from drawbar.checkpoint.errors import UnsupportedState, storage_errors
 from drawbar.checkpoint.lanes import CHUNK, Meter, chunks, in_lanes
 from drawbar.checkpoint.manifest import FILES_FOLDER, FileRecord, Manifest, read_manifest
 from drawbar.checkpoint.open_files import OpenFiles, Source
+from drawbar.checkpoint.replacement import minding_replacement
 
 
 def verify(folder: str | os.PathLike[str]) -> Manifest:
     """Reads every byte of a checkpoint, and raises `Damaged` unless each is as it was written."""
     manifest = read_manifest(folder)
-    with storage_errors():
+    with storage_errors(), minding_replacement(folder, manifest):
         verify_files(Path(folder), manifest.files, Meter())
     return manifest
 
 
 def check_sizes(folder: Path, files: Mapping[str, FileRecord]) -> None:
     """Finds missing and cut files without reading any."""
-    _refresh(folder, files)
+    refresh_parents(folder, files)
     for name, record in files.items():
         with disk.opened(folder, name, record.size, direct=False):
             pass
@@ -59,7 +60,7 @@ def list_files(folder: Path) -> dict[str, int]:
 
 def seal_files(folder: Path, names: Sequence[str], meter: Meter) -> dict[str, FileRecord]:
     """Syncs the files, and takes their checksums."""
-    _refresh(folder, names)
+    refresh_parents(folder, names)
     sizes = {name: lookups.fresh_status(folder / name).st_size for name in names}
     found: dict[str, dict[int, str]] = {name: {} for name in names}
 
@@ -88,7 +89,7 @@ def share_out(sizes: Mapping[str, int], ranks: int) -> list[list[str]]:
     return shares
 
 
-def _refresh(folder: Path, names: Iterable[str]) -> None:
+def refresh_parents(folder: Path, names: Iterable[str]) -> None:
     lookups.refresh(*{(folder / name).parent for name in names})
 
 
