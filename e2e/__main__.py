@@ -1,6 +1,7 @@
 """`python -m e2e prepare|up|down|demo|chaos|nfs`: what the Makefile's cluster targets run."""
 
 import argparse
+import os
 import signal
 import sys
 
@@ -55,7 +56,7 @@ def nfs(only: str) -> int:
         return run_in_guest([sys.executable, "-m", "pytest", *tests])
     except Unavailable as error:
         say(f"The tests on NFS did not run: {error}")
-        return 0
+        return 1 if os.environ.get("CI") else 0
 
 
 def main() -> int:

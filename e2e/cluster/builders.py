@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from e2e.cluster.shell import run
-from e2e.cluster.tools import cache_root, conda_prefix, debian_root
+from e2e.cluster.tools import cache_root, conda_prefix, debian_file, debian_root
 
 
 class Builder(ABC):
@@ -37,7 +37,7 @@ class Buildah(Builder):
     def __init__(self) -> None:
         self._prefix = conda_prefix("buildah=1.43")
         # buildah refuses to start without its network helper, though these builds never call it.
-        self._helpers = debian_root("netavark") / "usr/lib/podman"
+        self._helpers = debian_file(debian_root("netavark"), "usr/lib/podman/netavark").parent
         self._policy = f"--signature-policy={self._prefix}/etc/containers/policy.json"
 
     def _command(self) -> list[str]:

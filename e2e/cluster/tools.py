@@ -90,6 +90,11 @@ def debian_root(*packages: str) -> Path:
     return cached("debs", key, lambda folder: unpack_debs(packages, folder, self_contained=False))
 
 
+def debian_file(root: Path, relative: str) -> Path:
+    """A package's file: in `root` if the package was fetched, and else this machine's own."""
+    return root / relative if (root / relative).exists() else Path("/", relative)
+
+
 def debian_environment(root: Path) -> dict[str, str]:
     return {
         "PATH": f"{root}/usr/bin:{root}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin",

@@ -11,11 +11,13 @@ from functools import partial
 from pathlib import Path
 
 from e2e.cluster.shell import ClusterError, Unavailable, run
-from e2e.cluster.tools import cached, debian_environment, debian_root
+from e2e.cluster.tools import cached, debian_environment, debian_file, debian_root, unpack_debs
 
 HERE = Path(__file__).parent
+_KERNEL = "linux-image-amd64"
 _PROGRAMS = "busybox-static e2fsprogs iproute2 kmod nfs-kernel-server qemu-system-x86"
 _MODULES = "virtio_pci 9pnet_virtio 9p overlay loop crc32c_generic ext4 bridge veth nfsd nfsv3 nfsv4"
+_FIRMWARE = ("usr/share/qemu/linuxboot_dma.bin", "usr/share/seabios/bios-256k.bin")
 _MOST_SECONDS = 1800
 
 
@@ -23,7 +25,7 @@ def run_in_guest(command: Sequence[str]) -> int:
     """The command runs as the guest's root, in this folder. Nothing that it writes reaches this machine."""
     if sysconfig.get_platform() != "linux-x86_64" or platform.freedesktop_os_release()["ID"] != "debian":
         raise Unavailable("the NFS machine is made of Debian's packages for x86-64")
-    programs, kernel = debian_root(*_PROGRAMS.split()), debian_root("linux-image-amd64")
+    programs, kernel = debian_root(*_PROGRAMS.split()), _kernel()
     (image,) = kernel.glob("boot/vmlinuz-*")
     environment = debian_environment(programs)
     with tempfile.TemporaryDirectory(prefix="drawbar-nfs-") as scratch:
@@ -32,7 +34,7 @@ def run_in_guest(command: Sequence[str]) -> int:
         qemu = [
             *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
             *("-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "4G"),
-            *("-L", f"{programs}/usr/share/qemu", "-L", f"{programs}/usr/share/seabios"),
+            *(part for file in _FIRMWARE for part in ("-L", str(debian_file(programs, file).parent))),
             *("-kernel", str(image), "-initrd", str(ramdisk)),
             *("-append", "console=ttyS0 loglevel=1 panic=-1 mitigations=off no_timer_check"),
             *("-virtfs", "local,path=/,mount_tag=host,security_model=none,multidevs=remap,readonly=on"),
@@ -49,11 +51,17 @@ def run_in_guest(command: Sequence[str]) -> int:
         return int(status.read_text())
 
 
+def _kernel() -> Path:
+    """Fetched even if this machine has one, which may be built without the modules."""
+    key = (_KERNEL, platform.freedesktop_os_release()["VERSION_CODENAME"])
+    return cached("kernel", key, lambda folder: unpack_debs((_KERNEL,), folder, self_contained=True))
+
+
 def _modules(programs: Path, kernel: Path, image: Path) -> Path:
     """A folder of the kernel's modules, whose names sort in the order of loading."""
     version = image.name.removeprefix("vmlinuz-")
     # kmod acts by the name it is called, and the package's links to it are absolute.
-    kmod = partial(run, executable=programs / "bin/kmod", env=debian_environment(programs))
+    kmod = partial(run, executable=debian_file(programs, "bin/kmod"), env=debian_environment(programs))
 
     def fill(folder: Path) -> None:
         kmod("depmod", "--basedir", kernel, version)
@@ -81,7 +89,7 @@ def _pack(ramdisk: Path, programs: Path, modules: Path, script: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         (root / "bin").mkdir()
-        shutil.copy(programs / "bin/busybox", root / "bin")
+        shutil.copy(debian_file(programs, "bin/busybox"), root / "bin")
         shutil.copy(HERE / "init.sh", root / "init")
         shutil.copytree(modules, root / "modules")
         (root / "command").write_text(script)
