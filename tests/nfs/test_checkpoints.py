@@ -5,8 +5,11 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
+from click.testing import CliRunner
 
 from drawbar import checkpoint
+from drawbar_cli import main
+from tests.nfs.volume import looked_up
 from tests.ranks import preload, run_ranks
 
 pytestmark = pytest.mark.nfs
@@ -73,6 +76,31 @@ def test_a_link_that_another_node_has_moved_on_is_followed_to_its_new_end(volume
         (ours / "next").symlink_to(f"runs/{number}")
         (ours / "next").replace(ours / "latest")
         assert loaded_values(theirs / "latest") == [number]
+
+
+def test_so_is_a_link_that_another_link_leads_through(volume):
+    ours, theirs = volume.on(0), volume.on(1)
+    (ours / "tags").mkdir()
+    (ours / "latest").symlink_to("tags/best")
+    for number in range(2):
+        checkpoint.save(state(number), ours / f"runs/{number}")
+        (ours / "tags/next").symlink_to(f"../runs/{number}")
+        (ours / "tags/next").replace(ours / "tags/best")
+        assert loaded_values(theirs / "latest") == [number]
+
+
+@pytest.mark.parametrize("command", ["inspect", "export"])
+def test_commands_find_a_checkpoint_that_was_looked_for_too_early(volume, command):
+    ours, theirs = volume.on(0), volume.on(1)
+    (theirs / "config.json").write_text('{"model_type": "llama"}')
+    (ours / "runs").mkdir()
+    looked_up(theirs, "runs")
+    rest = [theirs / "out", "--config", theirs / "config.json"] if command == "export" else []
+    arguments = list(map(str, [command, theirs / "runs/latest", *rest]))
+    assert "does not exist" in CliRunner().invoke(main, arguments).output
+    checkpoint.save({"model": torch.nn.Linear(2, 2)}, ours / "runs/latest")
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 0, result.output
 
 
 def test_a_node_that_only_watches_sees_each_new_checkpoint(volume):

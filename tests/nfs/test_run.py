@@ -7,8 +7,9 @@ import pytest
 import torch.distributed as dist
 
 import drawbar
-from drawbar import checkpoint
+from drawbar import checkpoint, lookups
 from drawbar.folder import committed_steps, step_name
+from drawbar.run.settings import from_arguments
 from tests.folder.test_faults import Count
 from tests.nfs.volume import looked_up
 from tests.ranks import run_ranks
@@ -63,17 +64,31 @@ def test_a_job_starts_from_a_checkpoint_that_its_nodes_had_looked_for_too_early(
     assert run_ranks(3, branch_from_a_new_checkpoint, volume) == [(5, [5])] * 3
 
 
+def test_a_scripts_directory_may_be_a_link_that_another_node_has_moved_on(volume):
+    for name in ("a", "b"):
+        (volume.on(1) / name).mkdir()
+        (volume.on(1) / "next").symlink_to(name)
+        (volume.on(1) / "next").replace(volume.on(1) / "current")
+        settings = from_arguments(volume.on(0) / "current", None, None, 1, None)
+        assert settings.folder == name
+        looked_up(volume.on(0), "current")
+
+
 def with_a_frameworks_files(volume):
     root, found = volume.enter(), []
 
     def save(folder):
-        (folder / "shards").mkdir(exist_ok=True)
-        assert not (folder / "shards" / str((rank() + 1) % 3)).exists()
+        (folder / f"rank-{rank()}").mkdir()
         dist.barrier()
-        (folder / "shards" / str(rank())).write_text(str(rank()) * (1 + rank()))
+        lookups.refresh(folder)
+        for other in range(3):
+            looked_up(folder, f"rank-{other}")
+            assert not (folder / f"rank-{other}/shard").exists()
+        dist.barrier()
+        (folder / f"rank-{rank()}/shard").write_text(str(rank()) * (1 + rank()))
 
     def load(folder):
-        found.extend(path.read_text() for path in sorted(folder.glob("shards/*")))
+        found.extend((folder / f"rank-{other}/shard").read_text() for other in range(3))
 
     for _ in range(2):
         with Agent(checkpointing(root)), drawbar.Run(save=save, load=load) as run:

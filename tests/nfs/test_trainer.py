@@ -1,9 +1,13 @@
 """The built-in trainer's cache and data, which other nodes may have changed a moment ago."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
 import pytest
 
 from drawbar import FatalError
 from drawbar.train.cache import made_once, stamps
+from drawbar.train.hub import fetch
 from drawbar.train.rows import find_files
 from tests.nfs.volume import looked_up
 
@@ -28,6 +32,53 @@ def test_what_one_node_has_made_is_not_made_again_by_one_that_looked_too_early(v
     get(0, meanwhile=look)
     assert (get(1) / "file").read_text() == "whole"
     assert makers == [0]
+
+
+@pytest.mark.parametrize("first_to_finish", [0, 1])
+def test_without_locks_nodes_make_side_by_side_and_both_get_one_whole_folder(volume, first_to_finish):
+    if volume.version != "3":
+        pytest.skip("only this one is mounted with nolock")
+    begun, go_on = [Event(), Event()], [Event(), Event()]
+
+    def get(node):
+        def make(folder):
+            (folder / f"early-{node}").touch()
+            begun[node].set()
+            go_on[node].wait(60)
+            folder.mkdir(exist_ok=True)  # as a download does
+            (folder / f"late-{node}").touch()
+
+        return sorted(path.name for path in made_once(volume.on(node), "thing", 1, "making", make).iterdir())
+
+    with ThreadPoolExecutor(2) as pool:
+        results, found = [], []
+        for node in (0, 1):
+            results.append(pool.submit(get, node))
+            assert begun[node].wait(60)
+        for node in (first_to_finish, 1 - first_to_finish):
+            go_on[node].set()
+            found.append(results[node].result())
+    assert found == [[f"early-{first_to_finish}", f"late-{first_to_finish}"]] * 2
+    assert not list(volume.server.glob("*.draft-*"))
+
+
+def test_a_model_that_was_missing_is_found_as_soon_as_it_is_there(volume):
+    looked_up(volume.on(0), ".")
+    model = volume.on(0) / "model"
+    with pytest.raises(FatalError, match="ModelNotFound"):
+        fetch(str(model), None, [], volume.on(0))
+    (volume.on(1) / "model").mkdir()
+    assert fetch(str(model), None, [], volume.on(0)) == model
+
+
+@pytest.mark.parametrize("pattern", ["data/*/train.txt", "**/train.txt"])
+def test_data_that_has_just_come_into_one_of_many_folders_is_not_left_out(volume, pattern):
+    for language in ("de", "en"):
+        (volume.on(1) / "data" / language).mkdir(parents=True)
+        looked_up(volume.on(0), f"data/{language}")
+    for count, language in enumerate(("de", "en"), start=1):
+        (volume.on(1) / "data" / language / "train.txt").write_text("text")
+        assert len(find_files([str(volume.on(0) / pattern)])) == count
 
 
 def test_data_that_was_missing_is_found_as_soon_as_it_is_there(volume):

@@ -6,6 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from drawbar.train.rows import find_files
 from drawbar.train.tokenizer import load_tokenizer
 from tests.train.support import PROSE, corpus_of, fatal, jsonl, save_tokenizer, written
 
@@ -126,6 +127,11 @@ def test_every_pattern_must_match_a_file(tmp_path):
         "DataNotFound", corpus_of, good, tmp_path / "*.jsonl"
     )
     assert f"try {tmp_path}/*" in fatal("DataNotFound", corpus_of, good, tmp_path)
+
+
+@pytest.mark.parametrize("pattern", ["a\0b", "a\0b/*", "a\ud800b", "a\ud800b/*/c"], ids=ascii)
+def test_a_pattern_that_no_file_could_match_matches_none(tmp_path, pattern):
+    assert "matches no file" in fatal("DataNotFound", find_files, [f"{tmp_path}/{pattern}"])
 
 
 def test_files_with_no_text_are_refused(tmp_path):

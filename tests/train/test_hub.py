@@ -59,8 +59,9 @@ def test_a_hub_that_is_down_is_left_to_a_restart_and_nothing_is_cached(server, t
     assert not [entry for entry in tmp_path.iterdir() if entry.is_dir()]
 
 
-def test_a_missing_folder_is_not_asked_of_the_hub(server, tmp_path):
+@pytest.mark.parametrize("name", ["absent", "a\0b", "a\ud800b"], ids=ascii)
+def test_a_missing_folder_is_not_asked_of_the_hub(server, tmp_path, name):
     assert "not a folder" in fatal(
-        "ModelNotFound", hub.fetch, f"{tmp_path}/absent", None, hub.SETTINGS, tmp_path
+        "ModelNotFound", hub.fetch, f"{tmp_path}/{name}", None, hub.SETTINGS, tmp_path
     )
     assert not server.authorizations

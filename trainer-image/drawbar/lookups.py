@@ -4,6 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+_MOST_LINKS = 41  # one more than Linux follows
+
 
 def refresh(*paths: Path) -> None:
     """After this, each path leads where the file server says it does, and so do the names in it.
@@ -13,14 +15,18 @@ def refresh(*paths: Path) -> None:
     """
     opened: set[Path] = set()
     for path in paths:
-        # Links can be followed only once the folders that hold them are fresh.
-        for spell in (Path.absolute, os.path.realpath):
-            with suppress(OSError):  # the working directory is gone
-                whole = Path(spell(path))
-                for folder in (*reversed(whole.parents), whole):
-                    if folder not in opened:
-                        opened.add(folder)
-                        _open(folder, os.O_DIRECTORY)
+        with suppress(OSError):  # the working directory is gone
+            _open_each_folder(path.absolute(), opened, _MOST_LINKS)
+
+
+def _open_each_folder(path: Path, opened: set[Path], links_left: int) -> None:
+    for folder in (*reversed(path.parents), path):
+        if folder not in opened and links_left:
+            opened.add(folder)
+            _open(folder, os.O_DIRECTORY)
+            # One link at a time: the next can be read only once the folder that holds it is fresh.
+            with suppress(OSError, ValueError):
+                _open_each_folder(folder.parent / folder.readlink(), opened, links_left - 1)
 
 
 def fresh_status(path: Path) -> os.stat_result:
@@ -30,6 +36,6 @@ def fresh_status(path: Path) -> os.stat_result:
 
 
 def _open(path: Path, flags: int) -> None:
-    # If it is missing or closed to us, whoever uses it next has the better message.
-    with suppress(OSError):
+    # If it is missing, closed to us or no valid path, whoever uses it next has the better message.
+    with suppress(OSError, ValueError):
         os.close(os.open(path, os.O_RDONLY | flags))

@@ -3,13 +3,14 @@ from pathlib import Path
 import click
 
 from drawbar_cli.errors import BadInput
+from drawbar_cli.fresh_path import FreshPath
 
 
 @click.command()
 @click.option(
     "--dir",
     "directory",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=FreshPath(exists=True, file_okay=False, path_type=Path),
     help="Measure this folder's speed and try GDS in it, with a scratch file of 256 MiB.",
 )
 def command(directory: Path | None) -> None:

@@ -6,15 +6,16 @@ import click
 
 from drawbar_cli.checkpoints import checkpoints_in
 from drawbar_cli.errors import AnswerIsNo, BadInput
+from drawbar_cli.fresh_path import FreshPath
 from drawbar_cli.terminal import printable
 
 
 @click.command()
-@click.argument("checkpoint", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.argument("out", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("checkpoint", type=FreshPath(exists=True, file_okay=False, path_type=Path))
+@click.argument("out", type=FreshPath(file_okay=False, path_type=Path))
 @click.option(
     "--config",
-    type=click.Path(exists=True, path_type=Path),
+    type=FreshPath(exists=True, path_type=Path),
     help="The model's config.json, or its folder, if the checkpoint does not have one.",
 )
 @click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Convert the weights.")

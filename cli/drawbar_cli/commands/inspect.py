@@ -7,11 +7,12 @@ import click
 from drawbar.folder.layout import SET_ASIDE, committed_steps, epochs, step_name
 from drawbar_cli.checkpoints import Summary, is_checkpoint, others_in, summarize
 from drawbar_cli.errors import AnswerIsNo, BadInput
+from drawbar_cli.fresh_path import FreshPath
 from drawbar_cli.terminal import printable
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("folder", metavar="DIR", type=FreshPath(exists=True, file_okay=False, path_type=Path))
 @click.option("--verify", is_flag=True, help="Read every byte and compare the checksums.")
 @click.option("--tensors", is_flag=True, help="List the tensors of one checkpoint.")
 @click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table")

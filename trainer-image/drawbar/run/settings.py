@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from drawbar import link
+from drawbar import link, lookups
 from drawbar.folder import Owner
 from drawbar.signs import FatalError
 from drawbar_api import names, wire
@@ -28,7 +28,8 @@ def from_arguments(
         return None
     if not os.fspath(directory):
         raise ValueError("directory is empty: name a folder, or pass None to save nothing")
-    path = Path(directory).expanduser().resolve()
+    lookups.refresh(path := Path(directory).expanduser())
+    path = path.resolve()
     return wire.Checkpointing(
         root=str(path.parent),
         folder=path.name,

@@ -30,7 +30,7 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
     for pattern in patterns:
         literal = Path(pattern)
         lookups.refresh(literal)
-        names = [pattern] if literal.is_file() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+        names = [pattern] if literal.is_file() else _matches(pattern)
         files = [path for name in sorted(names) if (path := Path(name).absolute()).is_file()]
         if not files:
             hint = f"; it is a folder, so try {literal / '*'}" if literal.is_dir() else ""
@@ -38,6 +38,17 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
         for path in files:
             found.setdefault(path.resolve(), path)
     return list(found.values())
+
+
+def _matches(pattern: str) -> list[str]:
+    """Level by level, since the names in a folder can be trusted only once it is fresh."""
+    for level in (*(f"{parent}/" for parent in reversed(Path(pattern).parents)), pattern):
+        try:
+            names = glob.glob(level, recursive=True)  # noqa: PTH207
+        except ValueError:  # it holds a character that no path can
+            return []
+        lookups.refresh(*map(Path, names))
+    return names
 
 
 def kind_of(path: Path) -> Literal["text", "jsonl", "parquet"]:
