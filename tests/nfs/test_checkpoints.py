@@ -8,7 +8,8 @@ import torch.distributed as dist
 from click.testing import CliRunner
 
 from drawbar import checkpoint
-from drawbar_cli import main
+from drawbar.checkpoint.export import export
+from drawbar_cli.app import app
 from tests.nfs.volume import looked_up
 from tests.ranks import preload, run_ranks
 
@@ -97,10 +98,21 @@ def test_commands_find_a_checkpoint_that_was_looked_for_too_early(volume, comman
     looked_up(theirs, "runs")
     rest = [theirs / "out", "--config", theirs / "config.json"] if command == "export" else []
     arguments = list(map(str, [command, theirs / "runs/latest", *rest]))
-    assert "does not exist" in CliRunner().invoke(main, arguments).output
+    assert "does not exist" in CliRunner().invoke(app, arguments).output
     checkpoint.save({"model": torch.nn.Linear(2, 2)}, ours / "runs/latest")
-    result = CliRunner().invoke(main, arguments)
+    result = CliRunner().invoke(app, arguments)
     assert result.exit_code == 0, result.output
+
+
+def test_an_export_does_not_overwrite_one_that_another_node_has_just_made(volume):
+    checkpoint.save({"model": torch.nn.Linear(2, 2)}, volume.on(0) / "latest")
+    (volume.on(0) / "models").mkdir()
+    looked_up(volume.on(1), "models")
+    assert not (volume.on(1) / "models/out").exists()
+    export(volume.on(0) / "latest", volume.on(0) / "models/out", config={"model_type": "first"})
+    with pytest.raises(checkpoint.StorageError, match="is not empty"):
+        export(volume.on(1) / "latest", volume.on(1) / "models/out", config={"model_type": "second"})
+    assert "first" in (volume.server / "models/out/config.json").read_text()
 
 
 def test_a_node_that_only_watches_sees_each_new_checkpoint(volume):

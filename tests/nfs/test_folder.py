@@ -6,6 +6,7 @@ import pytest
 
 from drawbar import FatalError
 from drawbar.folder import claim, committed_steps, layout
+from drawbar.train.output import publish
 from tests.folder.test_claim import job, save, write
 from tests.nfs.volume import NODES, looked_up
 
@@ -98,3 +99,18 @@ def test_a_folder_that_was_moved_away_is_not_claimed_under_its_old_name(volume, 
     (volume.on(1) / "team/job").rename(volume.on(1) / "team/kept")
     save(take(0, job(uid="a-2", created=200)), 7)
     assert [committed_steps(volume.server / "team" / name) for name in ("kept", "job")] == [[1], [7]]
+
+
+def test_a_model_that_another_node_has_just_put_out_is_set_aside_by_the_next(volume, take):
+    staging = take(0, job(1))
+    (draft := staging.begin(1)).mkdir()
+    (draft / "by").write_text("this node")
+    (volume.on(1) / "team/job/models").mkdir()
+    looked_up(volume.on(0), "team/job/models")
+    out = staging.folder / "models/final"
+    assert not out.exists()
+    (theirs := volume.on(1) / "team/job/models/final").mkdir()
+    (theirs / "by").write_text("another")
+    publish(staging, draft, out)
+    assert (volume.server / "team/job/models/final/by").read_text() == "this node"
+    assert [path.read_text() for path in volume.server.glob("team/job/set-aside/*/by")] == ["another"]
