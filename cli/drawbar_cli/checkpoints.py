@@ -49,21 +49,14 @@ def others_in(folder: Path) -> list[Path]:
 
 def summarize(folder: Path, verify: bool) -> Summary:
     from drawbar.checkpoint import CheckpointError, Damaged, read_manifest
-    from drawbar.checkpoint.errors import storage_errors
-    from drawbar.checkpoint.lanes import Meter
-    from drawbar.checkpoint.replacement import minding_replacement
-    from drawbar.checkpoint.verification import check_sizes, verify_files
+    from drawbar.checkpoint.verification import check_against
 
     summary = Summary(str(folder), "verified" if verify else "complete")
     try:
         manifest = read_manifest(folder)
         summary.step, summary.time, summary.io = manifest.step, manifest.time, manifest.io
         summary.ranks, summary.bytes = manifest.world_size, manifest.bytes
-        with storage_errors(), minding_replacement(folder, manifest):
-            if verify:
-                verify_files(folder, manifest.files, Meter())
-            else:
-                check_sizes(folder, manifest.files)
+        check_against(folder, manifest, every_byte=verify)
     except CheckpointError as error:
         summary.state = "damaged" if isinstance(error, Damaged) else "unreadable"
         summary.problem = str(error)

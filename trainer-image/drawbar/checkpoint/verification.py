@@ -19,9 +19,17 @@ from drawbar.checkpoint.replacement import minding_replacement
 def verify(folder: str | os.PathLike[str]) -> Manifest:
     """Reads every byte of a checkpoint, and raises `Damaged` unless each is as it was written."""
     manifest = read_manifest(folder)
-    with storage_errors(), minding_replacement(folder, manifest):
-        verify_files(Path(folder), manifest.files, Meter())
+    check_against(folder, manifest, every_byte=True)
     return manifest
+
+
+def check_against(folder: str | os.PathLike[str], manifest: Manifest, *, every_byte: bool) -> None:
+    """Raises `Damaged` unless the files have the manifest's sizes and, with `every_byte`, its checksums."""
+    with storage_errors(), minding_replacement(folder, manifest):
+        if every_byte:
+            verify_files(Path(folder), manifest.files, Meter())
+        else:
+            check_sizes(Path(folder), manifest.files)
 
 
 def check_sizes(folder: Path, files: Mapping[str, FileRecord]) -> None:
