@@ -18,7 +18,7 @@ from e2e.cluster.builders import Buildah
 from e2e.cluster.images import build_from_folder
 from e2e.cluster.sandbox.host import environment, system_programs
 from e2e.cluster.shell import ClusterError, run, step, wait_for
-from e2e.cluster.tools import cache_root, cached, fingerprint, locked
+from e2e.cluster.tools import cache_root, cached, debian_file, fingerprint, locked
 
 BLOBS = "io.containerd.content.v1.content/blobs/sha256"
 SNAPSHOTS = "io.containerd.snapshotter.v1.overlayfs/snapshots"
@@ -31,7 +31,7 @@ disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"
 
 def pause_image(builder: Buildah) -> str:
     def fill(root: Path) -> None:
-        shutil.copy(shutil.which("busybox", path=environment()["PATH"]) or "busybox", root / "sleep")
+        shutil.copy(debian_file(system_programs(), "bin/busybox"), root / "sleep")
 
     root = cached("pause", system_programs().name, fill)
     return build_from_folder(builder, "pause", root, 'ENTRYPOINT ["/sleep", "2147483647"]')
