@@ -16,6 +16,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +25,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import checkpoint_costs as costs
-from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, evict
+from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, bare_writes, evict
 from benchmarks.goodput_costs import record
 from drawbar.checkpoint.rate import measure_rate
 
@@ -117,25 +118,29 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
         save, load = (samples[tool.name, what][-1] for what in ("save", "load"))
         print(f"{tool.name}: save {save:.2f}, load {load:.2f}", file=sys.stderr)
 
-    turns = [partial(disk_turn, setting) for setting in DISK_SETTINGS]
-    turns += [partial(tool_turn, tool) for tool in tools]
+    def background_turn(name: str, prepare: Callable[[], AbstractContextManager[Start]]) -> None:
+        with prepare() as start:
+            # The first save allocates buffers and starts processes. A job pays for that once.
+            start(path)[0].result()
+            remove(path)
+            samples[name, "lost"].append(time_lost(training, start, path))
+        print(f"{name}: lost {samples[name, 'lost'][-1]:.2f}", file=sys.stderr)
+        del start
+        gc.collect()
+
+    blocking = [partial(disk_turn, setting) for setting in DISK_SETTINGS]
+    blocking += [partial(tool_turn, tool) for tool in tools]
+    savers = {f"disk {setting}": partial(bare_writes, training.size, *setting) for setting in DISK_SETTINGS}
+    savers |= {tool.name: partial(tool.background) for tool in tools if tool.has_background}
+    beside_training = [partial(background_turn, *saver) for saver in savers.items() if background]
     # A disk is slower for a while after a burst of writes, so no tool may always follow the same one.
     order = random.Random(0)
-    for _ in range(rounds):
-        for turn in order.sample(turns, len(turns)):
-            turn()
-    for _ in range(rounds if background else 0):
-        for tool in (tool for tool in tools if tool.has_background):
-            with tool.background() as start:
-                # The first save allocates buffers and starts processes. A job pays for that once.
-                start(path)[0].result()
-                remove(path)
-                samples[tool.name, "lost"].append(time_lost(training, start, path))
-            print(f"{tool.name}: lost {samples[tool.name, 'lost'][-1]:.2f}", file=sys.stderr)
-            del start
-            gc.collect()
+    for turns in (blocking, beside_training):
+        for _ in range(rounds):
+            for turn in order.sample(turns, len(turns)):
+                turn()
     times = {key: statistics.median(values) for key, values in samples.items()}
-    for what in ("save", "load"):
+    for what in {what for _, what in samples}:
         times["disk", what] = min(times[f"disk {setting}", what] for setting in DISK_SETTINGS)
     return times
 

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch_checkpointing import CheckpointManager
 from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 from drawbar.checkpoint import Checkpointer
+from drawbar.checkpoint.rate import Traffic
 from drawbar.durable import sync
 
 # Starts a save. Returns its future, and what to call before the optimizer's next step.
@@ -36,6 +37,19 @@ def evict(path: Path) -> None:
     for entry in files_under(path):
         with entry.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def bare_writes(size: int, lanes: int, chunk: int) -> Iterator[Start]:
+    """A background save with nothing to copy or hash: what the training loses to the disk alone."""
+    traffic = Traffic(size, lanes, chunk)
+
+    def write(path: Path) -> None:
+        path.mkdir()
+        traffic.write(path / "noise")
+
+    with ThreadPoolExecutor(1) as executor:
+        yield lambda path: (executor.submit(write, path), lambda: None)
 
 
 class Tool:
