@@ -160,7 +160,8 @@ def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) 
         tool(training.model, training.optimizer) for tool in ((Drawbar, Dcp, TunedDcp) if quick else TOOLS)
     ]
     times = compare(training, tools, folder, rounds, background=not quick)
-    io = next(tool.io for tool in tools if isinstance(tool, Drawbar))
+    drawbar = next(tool for tool in tools if isinstance(tool, Drawbar))
+    io = drawbar.io
     print(f"\n{gib:g} GiB in {len(training.model)} tensors on {device}, {rounds} rounds, io {io}; in seconds")
     print(f"  {'':<22}{'durable save':>14}{'cold load':>14}{'training lost':>16}")
     for name in [tool.name for tool in tools] + ["disk"]:
@@ -190,14 +191,20 @@ def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) 
     ]
     if quick:
         return met
-    save, load, background = costs.peaks(training.model, folder / "checkpoint")
-    return [
-        *met,
+    save, load, background = costs.peaks(drawbar.state, folder / "checkpoint")
+    met += [
         check("training lost / the faster dcp's", against_dcp("lost"), 0.30),
-        check("extra memory of a blocking save, MiB", save / MIB, 128),
-        check("extra memory of a load, MiB", load / MIB, 128),
-        check("extra memory of background saves, in copies", background / training.size, 1.02),
+        check("extra memory of a blocking save, MiB", save.host / MIB, 128),
+        check("extra memory of a load, MiB", load.host / MIB, 128),
+        check("extra memory of background saves, in copies", max(background) / training.size, 1.02),
     ]
+    if device == "cuda":
+        copy, other = ("GPU", "host") if background.gpu > background.host else ("host", "GPU")
+        met += [
+            check(f"that copy is on the {copy}; on the {other}, MiB", min(background) / MIB, 128),
+            check("GPU memory of a blocking save or a load, MiB", max(save.gpu, load.gpu) / MIB, 384),
+        ]
+    return met
 
 
 def run_costs(device: str, folder: Path) -> list[bool]:

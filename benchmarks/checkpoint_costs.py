@@ -1,5 +1,6 @@
 """What Drawbar's saves and loads cost in memory, and for each tensor."""
 
+import ctypes
 import gc
 import re
 import shutil
@@ -7,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -31,13 +33,33 @@ def extra_memory(work: Callable[[], object]) -> int:
     return _status("VmHWM") - before
 
 
-def peaks(model: nn.Module, path: Path) -> tuple[int, int, int]:
+def _release_freed_memory() -> None:
+    """What malloc has kept from earlier work would be reused, or given back, and so hide as much."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+class Peak(NamedTuple):
+    host: int
+    gpu: int
+
+
+def peak_of(work: Callable[[], object]) -> Peak:
+    """The most that `work` held at once, in bytes."""
+    _release_freed_memory()
+    if not torch.cuda.is_initialized():
+        return Peak(extra_memory(work), 0)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return Peak(extra_memory(work), torch.cuda.max_memory_allocated() - before)
+
+
+def peaks(state: dict[str, Any], path: Path) -> tuple[Peak, Peak, Peak]:
     """Of a blocking save, a load and two background saves, each with no buffers to begin with."""
-    state = {"model": model}
     with Checkpointer() as checkpointer:
-        save = extra_memory(lambda: checkpointer.save(state, path))
+        save = peak_of(lambda: checkpointer.save(state, path))
     with Checkpointer() as checkpointer:
-        load = extra_memory(lambda: checkpointer.load(state, path))
+        load = peak_of(lambda: checkpointer.load(state, path))
 
     def twice() -> None:
         for _ in range(2):
@@ -45,7 +67,7 @@ def peaks(model: nn.Module, path: Path) -> tuple[int, int, int]:
             checkpointer.start_save(state, path).result()
 
     with Checkpointer() as checkpointer:
-        background = extra_memory(twice)
+        background = peak_of(twice)
     shutil.rmtree(path)
     return save, load, background
 
@@ -63,7 +85,7 @@ def growth_over_saves(path: Path, device: str, saves: int = 200) -> int:
                 optimizer.step()
                 future.result()
                 shutil.rmtree(path)
-            gc.collect()
+            _release_freed_memory()
             resident.append(_status("VmRSS"))
     return resident[1] - resident[0]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.checkpoint_costs import extra_memory
+from benchmarks.checkpoint_costs import extra_memory, peak_of
 from drawbar.checkpoint import Checkpointer, StorageError
 from drawbar.checkpoint.garbage import not_collected
 from tests.checkpoint.calls import counted
@@ -21,15 +21,29 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MIB = 1 << 20
 
 
+def peak_of_64_mib_in_a_used_heap(device):
+    def blocks():
+        return [torch.ones(64 << 10, dtype=torch.uint8, device=device) for _ in range(1024)]
+
+    # The blocks that stay keep malloc from shrinking its heap.
+    _kept = blocks()[::64]
+    return peak_of(blocks)
+
+
+def test_a_peak_counts_memory_that_earlier_work_had_freed(device):
+    [peak] = run_ranks(1, peak_of_64_mib_in_a_used_heap, device)
+    assert (peak.gpu if device == "cuda" else peak.host) == pytest.approx(64 * MIB, abs=8 * MIB)
+
+
 def peaks(folder, device):
     state = {"dense": torch.ones(32 * MIB, device=device), "strided": torch.ones(4096, 8192, device=device).T}
     with Checkpointer(gds="Ignored") as checkpointer:
         # What is loaded at first use, such as CUDA's kernels, is not a buffer.
         checkpointer.save({"t": state["strided"][:9]}, folder / "warm")
     with Checkpointer(gds="Ignored") as checkpointer:
-        save = extra_memory(lambda: checkpointer.save(state, folder / "c"))
+        save = peak_of(lambda: checkpointer.save(state, folder / "c"))
     with Checkpointer(gds="Ignored") as checkpointer:
-        load = extra_memory(lambda: checkpointer.load(state, folder / "c"))
+        load = peak_of(lambda: checkpointer.load(state, folder / "c"))
 
     def back_to_back():
         for name in "ab":
@@ -37,15 +51,15 @@ def peaks(folder, device):
         checkpointer.wait()
 
     with Checkpointer(gds="Ignored") as checkpointer:
-        background = extra_memory(back_to_back)
+        background = peak_of(back_to_back)
     shutil.rmtree(folder)
     return save, load, background
 
 
 def test_a_save_or_load_takes_a_bounded_buffer_and_background_saves_one_copy(tmp_path, device):
     [(save, load, background)] = run_ranks(1, peaks, tmp_path, device)
-    assert max(save, load) < 128 * MIB, "of a state of 256 MiB"
-    assert 100 * MIB < background < 160 * MIB, "of a state of 128 MiB"
+    assert max(*save, *load) < 128 * MIB, "of a state of 256 MiB"
+    assert 100 * MIB < sum(background) < 160 * MIB, "of a state of 128 MiB"
 
 
 def held():
