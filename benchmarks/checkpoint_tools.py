@@ -127,6 +127,9 @@ class TunedDcp(Dcp):
     def background(self) -> Iterator[Start]:
         stager = DefaultStager(StagingOptions(use_pinned_memory=self.cuda, use_non_blocking_copy=self.cuda))
         planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        # torch 2.11 closes this after each save, which drops its buffers and breaks the next save.
+        buffers = stager._state_dict_stager
+        buffers.close = lambda: None
 
         def start(path: Path) -> tuple[Future[Any], Callable[[], object]]:
             response = dcp.async_save(
@@ -141,6 +144,7 @@ class TunedDcp(Dcp):
         try:
             yield start
         finally:
+            del buffers.close
             stager.close()
             # Its process holds the last state that it was sent, which would leave the next tool no room.
             with tempfile.TemporaryDirectory() as scratch:
