@@ -305,6 +305,9 @@ def test_fsdp2_over_tensor_parallelism_loads_as_it_was_and_whole(tmp_path):
 
 
 def reshard_on(device, path):
+    if device == "cuda":
+        # Otherwise the mesh gives each rank a GPU of its own, and there may be only one.
+        torch.cuda.init()
     mesh, whole = init_device_mesh(device, (2,)), torch.arange(35.0, dtype=torch.bfloat16).view(5, 7)
     rows, columns, expected = (
         distribute_tensor(tensor, mesh, [Shard(dim)], src_data_rank=None)

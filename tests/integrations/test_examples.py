@@ -13,6 +13,7 @@ from tests.agent.harness import Worker, wait_for
 
 SCRIPTS = Path(__file__).parents[2] / "examples/scripts"
 STEPS = 36  # more than an epoch
+PRINTED = r"^(?:\[rank 0\] )?((?:step|finished) .*)"  # a worker's only rank has no prefix
 
 # One command for all scripts, so that they share a warm process, whose imports take seconds.
 RUN_SCRIPT = """
@@ -54,7 +55,7 @@ def attempt(worker, script, root, drain=False):
     assert report.state == ("Stopped" if drain else "Succeeded"), worker.log[before:]
     last_words = "stopped as planned" if drain else "finished with weights"
     wait_for(lambda: last_words in worker.log[before:])
-    return report, re.findall(r"^\[rank 0\] ((?:step|finished) .*)", worker.log[before:], re.MULTILINE)
+    return report, re.findall(PRINTED, worker.log[before:], re.MULTILINE)
 
 
 @pytest.mark.parametrize("script", ["run_loop.py", "hf_trainer.py", "lightning_trainer.py"])

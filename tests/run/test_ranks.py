@@ -16,6 +16,7 @@ import drawbar
 from drawbar import checkpoint, link
 from drawbar.folder import committed_steps, step_name
 from drawbar.run import agreement
+from drawbar.run.compute import ComputeClock
 from drawbar_api import wire
 from tests.ranks import run_ranks
 from tests.run.support import Agent, Training, checkpointing, ddp, fsdp, network, rank, until
@@ -286,11 +287,14 @@ def compute_time_of_queued_work():
     # A tenth of a second at least, which the host does not wait for.
     model.register_forward_hook(lambda *_: torch.cuda._sleep(300_000_000))
     model = nn.parallel.DistributedDataParallel(model)
-    with Agent() as agent, drawbar.Run(model=model) as run:
-        for _ in run.steps(7):
-            model(torch.ones(4, device="cuda")).sum().backward()
-            torch.cuda.synchronize()
-    return agent.state.progress.compute_seconds
+    # A Run with no peers has no stragglers to look for, and keeps no such clock.
+    clock = ComputeClock([model])
+    for _ in range(7):
+        clock.begin_step()
+        model(torch.ones(4, device="cuda")).sum().backward()
+        clock.end_step()
+        torch.cuda.synchronize()
+    return clock.seconds
 
 
 @pytest.mark.gpu
