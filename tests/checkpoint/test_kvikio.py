@@ -12,6 +12,7 @@ from drawbar.checkpoint import Checkpointer, Damaged, GdsUnproven, StorageError,
 from drawbar.checkpoint.buffers import DeviceBuffer
 from drawbar.checkpoint.checksums import BLOCK, DOT64, checksums
 from tests.checkpoint.kvikio_library import activate
+from tests.checkpoint.pretended_gpu import pretend_the_cpu_is_a_gpu
 from tests.checkpoint.states import frozen, random_tensor
 from tests.ranks import run_ranks
 
@@ -138,13 +139,10 @@ def with_a_pretended_gpu(kvikio, folder):
             raise RuntimeError("no nvidia-fs")
 
     patch(gds, "kvikio_file", lambda path, writing, gds: real_file(path, writing=writing, gds=False))
-    patch(cuda, "main_gpu", lambda _: torch.device("cpu"))
+    pretend_the_cpu_is_a_gpu(patch)
     patch(cuda, "spare_memory", lambda _: spare[0])
     patch(cuda, "try_writing", trial)
     patch(cuda, "try_reading", lambda *_: None)
-    patch(cuda.Streams, "enter", lambda *_: None)
-    patch(cuda, "drain", lambda _: None)
-    patch(cuda, "pin", lambda *_: None)
 
     def io_of_background_save(checkpointer, name, free):
         spare[0] = free

@@ -35,6 +35,8 @@ class Collected:
     per_rank_items: dict[str, Item] = field(default_factory=dict)
     # The identities of the tensors that nothing but an optimizer's step changes.
     optimized: set[Hashable] = field(default_factory=set)
+    # Before the first step, a GPU's free memory includes what the training is going to need.
+    trained: bool = False
 
 
 def check_keys(state: Mapping[str, Any]) -> None:
@@ -127,6 +129,7 @@ class _Collector(Encoder):
             self.found.optimized.update(
                 self._locate(parameter, path).identity for parameter in group["params"]
             )
+            self.found.trained |= bool(optimizer.state) or any(p.grad is not None for p in group["params"])
         state = {names.get(index, index): value for index, value in packed.pop("state").items()}
         self._in_optimizer_state = True
         encoded_state = self.mapping(state, (*path, "state"))

@@ -39,7 +39,22 @@ def finish_queued_work(tensors: Iterable[torch.Tensor]) -> None:
 
 def spare_memory(gpu: torch.device) -> int:
     """torch's cache does not count as spare: it is what the training needs at its peak."""
-    return torch.cuda.mem_get_info(gpu)[0]
+    free, total = torch.cuda.mem_get_info(gpu)
+    if not _allocator_keeps_count():
+        return free
+    return min(free, int(total * torch.cuda.get_per_process_memory_fraction(gpu)) - held_memory(gpu))
+
+
+def held_memory(gpu: torch.device) -> int:
+    if _allocator_keeps_count():
+        return torch.cuda.memory_reserved(gpu)
+    free, total = torch.cuda.mem_get_info(gpu)
+    return total - free
+
+
+def _allocator_keeps_count() -> bool:
+    """One that a script plugs in, such as RMM's, raises when asked."""
+    return torch.cuda.get_allocator_backend() != "pluggable"
 
 
 def pin(buffer: torch.Tensor, memory: memoryview, gpu: torch.device) -> None:

@@ -27,6 +27,7 @@ _HOST_CHUNK = 16 << 20
 _HOST_BUFFERS = 7
 # Memory that a snapshot must leave free on a GPU.
 _GPU_RESERVE = 2 << 30
+_CPU = torch.device("cpu")
 
 
 def weakest(ios: list[str]) -> str:
@@ -151,19 +152,30 @@ class Router:
             buffer.pin_for(route.gpu)
         return list(self._lane_buffers)
 
-    def snapshot_buffer(self, route: Route, size: int) -> Buffer | None:
+    def snapshot_buffer(self, route: Route, size: int, prefer_gpu: bool = False) -> Buffer | None:
         """Room for a whole shard, kept for the next save. None if it must be on a GPU that has no room."""
-        kept, kind = self._snapshot, DeviceBuffer if route.uses_kvikio else HostBuffer
-        if not isinstance(kept, kind) or len(kept.tensor) < size:
+        on_device = route.uses_kvikio or (prefer_gpu and self._gpu_has_plenty(route, size))
+        place = (DeviceBuffer, route.gpu or _CPU) if on_device else (HostBuffer, _CPU)
+        kept = self._snapshot
+        if kept is None or (type(kept), kept.tensor.device) != place or len(kept.tensor) < size:
             # The slack saves starting again when a few plain values grow.
             size += 1 << 20
             if route.uses_kvikio and route.gpu and cuda.spare_memory(route.gpu) < size + _GPU_RESERVE:
                 return None
             kept = self._snapshot = None
-            self._snapshot = _device_buffer(route, size) if route.uses_kvikio else HostBuffer(size)
+            self._snapshot = _device_buffer(route, size) if on_device else HostBuffer(size)
         if isinstance(self._snapshot, HostBuffer):
             self._snapshot.pin_for(route.gpu)
         return self._snapshot
+
+    def _gpu_has_plenty(self, route: Route, size: int) -> bool:
+        """Whether, with a snapshot on it, as much stays free as the process holds."""
+        kept = self._snapshot
+        # Pinning is slow, so a snapshot that has gone to the host stays there.
+        if route.gpu is None or isinstance(kept, HostBuffer):
+            return False
+        more = 0 if kept is not None and len(kept.tensor) >= size else size
+        return cuda.spare_memory(route.gpu) - more >= max(_GPU_RESERVE, cuda.held_memory(route.gpu) + more)
 
     def release(self) -> None:
         self._lane_buffers = []
@@ -171,7 +183,7 @@ class Router:
 
 
 def _device_buffer(route: Route, size: int) -> DeviceBuffer:
-    buffer = DeviceBuffer(size, route.gpu or torch.device("cpu"))
+    buffer = DeviceBuffer(size, route.gpu or _CPU)
     # The allocator may hand out memory that queued kernels still use.
     cuda.finish_queued_work([buffer.tensor])
     return buffer

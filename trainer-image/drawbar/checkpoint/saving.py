@@ -89,7 +89,7 @@ class Save:
             if self._peers.rank:
                 lookups.refresh(self._folder)
             writer = self._writer(found, order, overlap)
-            self._write = writer.snapshot(self.copied) if background else writer.write
+            self._write = writer.snapshot(self.copied, found.trained) if background else writer.write
         except Exception as error:
             # The other ranks are going ahead, and will hear of this when they have written their shards.
             self.copied.set()

@@ -98,14 +98,18 @@ class Spans:
         self, buffer: torch.Tensor, position: int, size: int, *, into_buffer: bool, gpu: torch.device | None
     ) -> None:
         """`gpu` is the device on whose current stream copies are queued. They are over when this ends."""
-        first = bisect.bisect_right(self._reach, position)
         try:
-            for span in self.all[first : bisect.bisect_left(self._starts, position + size)]:
-                if span.end > position:
-                    queue = gpu is not None and span.tensor.device == gpu
-                    span.copy(buffer, position, size, into_buffer=into_buffer, queue=queue)
+            for span in self.among(position, size):
+                queue = gpu is not None and span.tensor.device == gpu
+                span.copy(buffer, position, size, into_buffer=into_buffer, queue=queue)
         finally:
             cuda.drain(gpu)
+
+    def among(self, position: int, size: int) -> list[Span]:
+        """The spans that have some of the `size` bytes from `position`."""
+        first = bisect.bisect_right(self._reach, position)
+        last = bisect.bisect_left(self._starts, position + size)
+        return [span for span in self.all[first:last] if span.end > position]
 
     def copiers(
         self, buffer: torch.Tensor, starts: range, *, into_buffer: bool, gpu: torch.device | None

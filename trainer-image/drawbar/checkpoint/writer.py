@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from drawbar.checkpoint import cuda, disk
-from drawbar.checkpoint.buffers import Buffer
+from drawbar.checkpoint.buffers import Buffer, DeviceBuffer
 from drawbar.checkpoint.errors import CheckpointError
 from drawbar.checkpoint.header import lay_out
 from drawbar.checkpoint.lanes import LANES, chunks, in_lanes, in_stages
@@ -19,6 +19,8 @@ from drawbar.checkpoint.spans import Span, Spans
 from drawbar.checkpoint.values import dtype_name
 
 Written = tuple[FileRecord, str]
+# Takes a slot, and a chunk's offset and size. Gives the memory that holds the chunk, and its checksums.
+Prepare = Callable[[int, int, int], tuple[Any, str]]
 
 
 class ChangedDuringCopy(CheckpointError):
@@ -55,7 +57,9 @@ class ShardWriter:
 
     def write(self) -> Written:
         """Reads the live tensors, so nothing may change them until it returns."""
-        spans = self._spans(self._pieces, with_header=True)
+        return self._write_chunks(self._through_lane_buffers(self._spans(self._pieces, with_header=True)))
+
+    def _through_lane_buffers(self, spans: Spans) -> Prepare:
         buffers = self._router.lane_buffers(self._route, self._layout.size)
 
         def fill(slot: int, offset: int, size: int) -> tuple[Any, str]:
@@ -68,14 +72,20 @@ class ShardWriter:
                 sums.append(checksums())
             return buffer.memory(0, size), "".join(sums)
 
-        return self._write_chunks(fill)
+        return fill
 
-    def snapshot(self, copied: threading.Event) -> Callable[[], Written]:
+    def _from_snapshot(self, image: Buffer) -> Prepare:
+        if isinstance(image, DeviceBuffer) and not self._route.uses_kvikio:
+            return self._through_lane_buffers(Spans([Span(image.tensor, 0)]))
+        algorithm = self._route.algorithm
+        return lambda _, offset, size: (image.memory(offset, size), image.checksums(offset, size, algorithm))
+
+    def snapshot(self, copied: threading.Event, trained: bool = False) -> Callable[[], Written]:
         """Copies what cannot wait, and returns the function that copies the rest and writes the file.
 
         That function sets `copied` as soon as the tensors may change.
         """
-        image = self._snapshot_buffer()
+        image = self._snapshot_buffer(trained)
         if image is None:
             written = self.write()
             copied.set()
@@ -87,14 +97,18 @@ class ShardWriter:
             if (watched := piece.watched) is not None
         ]
         now = self._spans([piece for piece in self._pieces if piece.watched is None], with_header=True)
-        self._copy(now, image, LANES, lambda offset: None)
-        ready = {offset: threading.Event() for offset, _ in chunks(self._layout.size, self._route.chunk)}
+        # Within a GPU, waiting for each chunk would take longer than copying it.
+        stride = self._layout.size if image.tensor.is_cuda else self._route.chunk
+        parts = chunks(self._layout.size, stride)
+        self._copy(now, image, [part for part in parts if now.among(*part)], LANES, lambda offset: None)
+        ready = {offset: threading.Event() for offset, _ in parts}
+        prepare = self._from_snapshot(image)
         errors: list[BaseException] = []
 
         def copy_the_rest() -> None:
             try:
                 self._copy(
-                    self._spans(later, with_header=False), image, 2, lambda offset: ready[offset].set()
+                    self._spans(later, with_header=False), image, parts, 2, lambda offset: ready[offset].set()
                 )
                 _check_unchanged(versions)
             except BaseException as error:
@@ -108,10 +122,10 @@ class ShardWriter:
                     event.set()
 
         def when_ready(slot: int, offset: int, size: int) -> tuple[Any, str]:
-            ready[offset].wait()
+            ready[offset - offset % stride].wait()
             if errors:
                 raise errors[0]
-            return image.memory(offset, size), image.checksums(offset, size, self._route.algorithm)
+            return prepare(slot, offset, size)
 
         def finish() -> Written:
             copier = threading.Thread(target=copy_the_rest, name="drawbar-snapshot")
@@ -128,15 +142,26 @@ class ShardWriter:
             copied.set()
         return finish
 
-    def _snapshot_buffer(self) -> Buffer | None:
+    def _snapshot_buffer(self, trained: bool) -> Buffer | None:
         """None if the shard must be written at once: GDS is required, and the GPU has no room for a copy."""
-        image = self._router.snapshot_buffer(self._route, self._layout.size)
+        elsewhere = sum(
+            piece.tensor.nbytes for piece in self._pieces if piece.tensor.device != self._route.gpu
+        )
+        prefer_gpu = trained and elsewhere <= self._route.chunk
+        image = self._router.snapshot_buffer(self._route, self._layout.size, prefer_gpu)
         if image is None and self._router.gds_mode != "Required":
             self._route = Route("direct", self._route.gpu)
             return self._router.snapshot_buffer(self._route, self._layout.size)
         return image
 
-    def _copy(self, spans: Spans, image: Buffer, lanes: int, done: Callable[[int], None]) -> None:
+    def _copy(
+        self,
+        spans: Spans,
+        image: Buffer,
+        parts: list[tuple[int, int]],
+        lanes: int,
+        done: Callable[[int], None],
+    ) -> None:
         gpu = self._route.gpu
 
         @torch.inference_mode()
@@ -146,10 +171,9 @@ class ShardWriter:
                 spans.copy(image.tensor[offset:], offset, size, into_buffer=True, gpu=gpu)
                 done(offset)
 
-        in_lanes(chunks(self._layout.size, self._route.chunk), lane, lanes)
+        in_lanes(parts, lane, lanes)
 
-    def _write_chunks(self, prepare: Callable[[int, int, int], tuple[Any, str]]) -> Written:
-        """`prepare(slot, offset, size)` gives the memory that holds a chunk, and its checksums."""
+    def _write_chunks(self, prepare: Prepare) -> Written:
         route, size = self._route, self._layout.size
         sums = {}
         prepared = {}
