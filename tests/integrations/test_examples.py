@@ -13,7 +13,6 @@ from tests.agent.harness import Worker, wait_for
 
 SCRIPTS = Path(__file__).parents[2] / "examples/scripts"
 STEPS = 36  # more than an epoch
-PRINTED = r"^(?:\[rank 0\] )?((?:step|finished) .*)"  # a worker's only rank has no prefix
 
 # One command for all scripts, so that they share a warm process, whose imports take seconds.
 RUN_SCRIPT = """
@@ -35,6 +34,7 @@ def worker(request):
     with tempfile.TemporaryDirectory() as folder:
         worker = Worker(Path(folder), env={"CUDA_VISIBLE_DEVICES": gpus})
         worker.prepare((sys.executable, "-c", RUN_SCRIPT), ranks=ranks, preload=IMPORTS)
+        worker.first_ranks_prefix = "[rank 0] " if ranks > 1 else ""
         yield worker
         worker.close()
 
@@ -55,7 +55,8 @@ def attempt(worker, script, root, drain=False):
     assert report.state == ("Stopped" if drain else "Succeeded"), worker.log[before:]
     last_words = "stopped as planned" if drain else "finished with weights"
     wait_for(lambda: last_words in worker.log[before:])
-    return report, re.findall(PRINTED, worker.log[before:], re.MULTILINE)
+    printed = rf"^{re.escape(worker.first_ranks_prefix)}((?:step|finished) .*)"
+    return report, re.findall(printed, worker.log[before:], re.MULTILINE)
 
 
 @pytest.mark.parametrize("script", ["run_loop.py", "hf_trainer.py", "lightning_trainer.py"])
