@@ -1,8 +1,12 @@
+import os
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from drawbar.checkpoint.lanes import Stage, in_stages
+from drawbar.checkpoint.routes import Route, Router
 from tests.checkpoint.interrupts import interruptible
 
 PATIENCE = 30
@@ -95,3 +99,14 @@ def test_an_interrupt_waits_for_the_transfer_under_way():
     with interruptible() as interrupt:
         in_stages(range(100), 2, stage(nothing, threads=1), stage(transfer, threads=1))
     assert finished == [0, 1, 2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins a process")
+def test_a_rank_that_is_pinned_to_one_core_copies_in_one_thread():
+    def threads_when_pinned():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        return Router().memory_stage(Route("direct", None), nothing).threads
+
+    # The pinning holds for that thread alone.
+    with ThreadPoolExecutor(1) as executor:
+        assert executor.submit(threads_when_pinned).result() == 1

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -131,7 +132,7 @@ class Router:
 
     def memory_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
         """For copying and hashing. Threads beyond the cores would keep the disk's threads waiting for one."""
-        return self._stage(route, "memory", min(LANES, os.cpu_count() or 1), work)
+        return self._stage(route, "memory", min(LANES, _usable_cores()), work)
 
     def disk_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
         return self._stage(route, "disk", LANES, work)
@@ -180,6 +181,11 @@ class Router:
     def release(self) -> None:
         self._lane_buffers = []
         self._snapshot = None
+
+
+def _usable_cores() -> int:
+    """A rank that is pinned, as by the kubelet's CPU manager, has fewer than the machine."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _device_buffer(route: Route, size: int) -> DeviceBuffer:
