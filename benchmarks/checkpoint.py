@@ -156,6 +156,7 @@ def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) 
     device, quick = options.device, options.quick
     rounds = options.rounds or (5 if gib <= SMALL else 3)
     training = Training(gib, device)
+    # Until an optimizer has been used, a background save does not keep its copy on the GPU.
     training.step()
     tools = [
         tool(training.model, training.optimizer) for tool in ((Drawbar, Dcp, TunedDcp) if quick else TOOLS)

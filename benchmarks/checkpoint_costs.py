@@ -26,7 +26,6 @@ def available_memory() -> int:
 
 def extra_memory(work: Callable[[], object]) -> int:
     """How far the process's resident memory rose at its peak."""
-    gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
     work()

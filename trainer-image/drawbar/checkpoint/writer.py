@@ -144,13 +144,12 @@ class ShardWriter:
 
     def _snapshot_buffer(self, trained: bool) -> Buffer | None:
         """None if the shard must be written at once: GDS is required, and the GPU has no room for a copy."""
-        elsewhere = sum(
-            piece.tensor.nbytes for piece in self._pieces if piece.tensor.device != self._route.gpu
-        )
-        prefer_gpu = trained and elsewhere <= self._route.chunk
+        gpu = self._route.gpu
+        elsewhere = (piece.tensor.nbytes for piece in self._pieces if piece.tensor.device != gpu)
+        prefer_gpu = trained and gpu is not None and sum(elsewhere) <= self._route.chunk
         image = self._router.snapshot_buffer(self._route, self._layout.size, prefer_gpu)
         if image is None and self._router.gds_mode != "Required":
-            self._route = Route("direct", self._route.gpu)
+            self._route = Route("direct", gpu)
             return self._router.snapshot_buffer(self._route, self._layout.size)
         return image
 
