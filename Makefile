@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The version that the tests are developed on. Any torch from 2.11 on is supported.
 TORCH ?= torch==2.13.0
-BENCH ?= checkpoint checkpoint_ranks placement training training_pretrained training_corpus run_overhead recovery scale goodput
+BENCH ?= checkpoint checkpoint_ranks checkpoint_plan placement training training_pretrained training_corpus run_overhead recovery scale goodput
 FAULTS ?= 100
 # For the checkpoint benchmark of test-gpu, such as --dir /mnt/nvme --gib 1.5.
 GPU_BENCH_OPTIONS ?=

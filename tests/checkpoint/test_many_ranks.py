@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import tracemalloc
 
 import pytest
 import torch
@@ -12,12 +13,13 @@ from drawbar.checkpoint import export as exporting
 from drawbar.checkpoint.boxes import Box
 from drawbar.checkpoint.coordinator import Coordinator
 from drawbar.checkpoint.header import size_of
+from drawbar.checkpoint.holdings import Holding, describe
 from drawbar.checkpoint.manifest import Manifest, tensors_json, write_manifest
-from drawbar.checkpoint.plan import Holding, assign, digest_of_kinds, shares
 from drawbar.checkpoint.reader import Reader, Request
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.writer import Piece, ShardWriter
 from tests.checkpoint.calls import counted
+from tests.checkpoint.plans import planned
 from tests.checkpoint.test_damage import rewrite
 
 MIB = 1 << 20
@@ -32,7 +34,7 @@ def replica(name, *shape):
 
 
 def plan(ranks, held_by):
-    return assign([held_by(rank) for rank in range(ranks)], [()] * ranks)
+    return planned([held_by(rank) for rank in range(ranks)])
 
 
 def test_small_replicas_lie_together_at_the_start_of_one_shard():
@@ -40,28 +42,30 @@ def test_small_replicas_lie_together_at_the_start_of_one_shard():
         pairs = [(by_rows(f"moment{n}", (64, 4096), rank, 64), replica(f"step{n}")) for n in range(100)]
         return [holding for pair in pairs for holding in pair]
 
-    names = [[name for name, _ in share] for share in shares(plan(64, held_by), 64)]
+    names = [[name for name, _ in share] for share in plan(64, held_by).pieces]
     moments = [f"moment{n}" for n in range(100)]
     assert names == [[f"step{n}" for n in range(100)] + moments] + [moments] * 63
 
 
 def test_a_state_of_small_replicas_alone_is_still_spread_evenly():
-    tensors = plan(8, lambda _: [replica(str(n), 1000 + n) for n in range(4000)])
-    sizes = [sum(size_of("float32", box.size) for _, box in share) for share in shares(tensors, 8)]
+    shares = plan(8, lambda _: [replica(str(n), 1000 + n) for n in range(4000)]).pieces
+    sizes = [sum(size_of("float32", box.size) for _, box in share) for share in shares]
     assert max(sizes) - min(sizes) <= MIB // 4 < min(sizes) / 10
 
 
 def test_a_bundle_goes_only_to_a_rank_that_holds_all_of_it():
-    tensors = plan(6, lambda rank: [replica(f"{n} of stage {rank // 2}") for n in range(5)])
+    tensors = plan(6, lambda rank: [replica(f"{n} of stage {rank // 2}") for n in range(5)]).tensors
     writers = {name: [rank // 2 for rank, _ in record.pieces] for name, record in tensors.items()}
     assert writers == {f"{n} of stage {stage}": [stage] for n in range(5) for stage in range(3)}
 
 
 def save_by_rows(folder, weights, ranks):
-    tensors = plan(ranks, lambda rank: [by_rows(n, tuple(w.shape), rank, ranks) for n, w in weights.items()])
+    tensors, shares = plan(
+        ranks, lambda rank: [by_rows(n, tuple(w.shape), rank, ranks) for n, w in weights.items()]
+    )
     folder.mkdir()
     router, files = Router(), {}
-    for rank, share in enumerate(shares(tensors, ranks)):
+    for rank, share in enumerate(shares):
         pieces = [Piece(name, weights[name][box.slices()]) for name, box in share]
         files[str(rank)], io = ShardWriter(router, folder / str(rank), pieces, {}).write()
     state = {"model": {"dict": [[name, {"tensor": name}] for name in weights]}}
@@ -75,20 +79,43 @@ def numbered(count, *shape):
     return {f"w{n}": torch.arange(float(torch.Size(shape).numel())).view(shape) + n for n in range(count)}
 
 
-def calls_to_order_a_later_save(ranks):
-    coordinator, offers = Coordinator(ranks), []
-    for rank in range(ranks):
-        held = [by_rows(str(n), (32, 2), rank, ranks) for n in range(1000)]
-        described = {"holdings": json.loads(json.dumps(held)), "kinds": digest_of_kinds(held)}
-        offers.append({**described, "prints": "," * len(held), "trees": {}, "per_rank": []})
-    coordinator.orders(offers)
-    with counted() as calls:
-        coordinator.orders([{**offer, "holdings": None, "kinds": None} for offer in offers])
-    return calls.count
+def first_offers(ranks):
+    names = [f"optimizer.state.model.layers.{n}.mlp.up_proj.weight.exp_avg" for n in range(2000)]
+    boxes = Box.whole((32, 2)).split_rows(ranks)
+    held = [describe(Holding(name, "float32", (32, 2), box, False) for name in names) for box in boxes]
+    rest = {"prints": "," * len(names), "trees": {}, "per_rank": []}
+    return json.loads(json.dumps([{"holdings": described, **rest} for described in held]))
 
 
-def test_a_later_save_by_32_ranks_takes_rank_0_hardly_more_to_order_than_one_by_two():
-    assert calls_to_order_a_later_save(32) < 1.5 * calls_to_order_a_later_save(2)
+def calls_to_order_two_saves(ranks):
+    coordinator, offers = Coordinator(ranks), first_offers(ranks)
+    with counted() as first:
+        coordinator.orders(offers)
+    with counted() as later:
+        coordinator.orders([{**offer, "holdings": None} for offer in offers])
+    return first.count, later.count
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["first", "later"])
+def test_a_save_by_32_ranks_takes_rank_0_hardly_more_to_order_than_one_by_two(which):
+    assert calls_to_order_two_saves(32)[which] < 1.5 * calls_to_order_two_saves(2)[which]
+
+
+def test_an_offer_and_its_answer_take_a_few_bytes_for_each_tensor():
+    offers = first_offers(4)
+    for message in (*offers, *Coordinator(4).orders(offers)):
+        assert len(json.dumps(message)) < 8 * 2000
+
+
+def test_a_manifest_is_read_in_a_few_times_the_memory_of_its_text(tmp_path):
+    folder = save_by_rows(tmp_path / "c", numbered(400, 32, 2), 32)
+    tracemalloc.start()
+    try:
+        read_manifest(folder)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * (folder / "manifest.json").stat().st_size
 
 
 def calls_to_load_one_share(folder, ranks):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from drawbar.checkpoint.errors import Damaged, StorageError, UnsupportedState
+from drawbar.checkpoint.holdings import Holdings, read_description
 from drawbar.checkpoint.manifest import FileRecord, Manifest, TensorRecord, tensors_json, write_manifest
-from drawbar.checkpoint.plan import Holding, assign, find_differing, shares
+from drawbar.checkpoint.plan import assign, find_differing, shares
 from drawbar.checkpoint.routes import weakest
 from drawbar.checkpoint.values import merge
 from drawbar.checkpoint.verification import check_sizes
@@ -17,49 +18,41 @@ class Coordinator:
     """Keeps the plan for as long as the ranks hold the same tensors."""
 
     def __init__(self, ranks: int) -> None:
-        self._holdings: list[list[Holding]] = [[] for _ in range(ranks)]
-        self._kinds: list[str | None] = [None] * ranks
-        self._differing: list[list[str]] | None = None
+        self._ranks = range(ranks)
+        self._holdings: dict[int, Holdings] = {}
+        self._differing: list[tuple[str, ...]] | None = None
         self._tensors: dict[str, TensorRecord] = {}
         self._tensors_json = ""
         self._per_rank: list[str] = []
         self._differing_keys: list[str] = []
 
     def orders(self, offers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Answers each offer. `holdings`, `kinds` and `pieces` are None if unchanged since the last save."""
+        """Answers each offer. `holdings` and `share` are None if unchanged since the last save."""
         self._per_rank = offers[0]["per_rank"]
         if any(set(offer["per_rank"]) != set(self._per_rank) for offer in offers):
             raise UnsupportedState("the ranks name different keys in per_rank")
+        known = {catalogue.text: catalogue for catalogue, _ in self._holdings.values()}
         for rank, offer in enumerate(offers):
             if offer["holdings"] is not None:
-                self._holdings[rank] = [Holding.from_json(row) for row in offer["holdings"]]
-                self._kinds[rank] = offer["kinds"]
+                self._holdings[rank] = read_description(offer["holdings"], known)
                 self._differing = None
-        differing = self._find_differing(offers)
-        pieces: list[list[Any] | None] = [None] * len(offers)
+        holdings = [self._holdings[rank] for rank in self._ranks]
+        catalogues = [held.catalogue for held in holdings]
+        differing = find_differing(catalogues, [offer["prints"] for offer in offers])
+        new_shares: list[dict[str, Any] | None] = [None] * len(offers)
         if differing != self._differing:
-            self._tensors = assign(self._holdings, differing)
+            self._tensors = assign(holdings, differing)
             self._tensors_json = tensors_json(self._tensors)
             self._differing = differing
-            pieces = list(shares(self._tensors, len(offers)))
+            new_shares = list(shares(self._tensors, catalogues))
 
         keys = dict.fromkeys(key for offer in offers for key in offer["trees"])
         own_keys = [key for key in keys if len({offer["trees"].get(key) for offer in offers}) > 1]
         self._differing_keys = own_keys
         return [
-            {"pieces": pieces[rank], "own_tensors": differing[rank], "own_keys": own_keys}
-            for rank in range(len(offers))
+            {"share": new_shares[rank], "own_tensors": differing[rank], "own_keys": own_keys}
+            for rank in self._ranks
         ]
-
-    def _find_differing(self, offers: list[dict[str, Any]]) -> list[list[str]]:
-        """All ranks wait for this at each save. Most are alike, so only one of each sort is compared."""
-        sorts = [(kinds, offer["prints"]) for kinds, offer in zip(self._kinds, offers, strict=True)]
-        held: dict[tuple[str | None, str], list[Holding]] = {}
-        for sort, holdings in zip(sorts, self._holdings, strict=True):
-            held.setdefault(sort, holdings)
-        found = find_differing(list(held.values()), [prints.split(",")[:-1] for _, prints in held])
-        of_sort = dict(zip(held, found, strict=True))
-        return [of_sort[sort] for sort in sorts]
 
     def write_manifest(
         self, folder: Path, reports: list[dict[str, Any]], step: int | None, metadata: str, has_files: bool

@@ -20,6 +20,7 @@ from drawbar.checkpoint.checksums import ALGORITHMS, BLOCK, DIGITS
 from drawbar.checkpoint.errors import Damaged, NewerFormat, UnsupportedState, malformed, storage_errors
 from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.header import DTYPES, size_of
+from drawbar.checkpoint.repeats import loads_sharing
 
 T = TypeVar("T")
 
@@ -94,10 +95,9 @@ def tensors_json(tensors: dict[str, TensorRecord]) -> str:
     def encoded(dtype: str, shape: Shape, *pieces: tuple[int, Box]) -> str:
         return compact_json(TensorRecord(dtype, shape, list(pieces)).to_json())
 
-    entries = (
-        f"{json.dumps(name)}:{encoded(dtype, shape, *pieces)}"
-        for name, (dtype, shape, pieces) in tensors.items()
-    )
+    records = {id(record): record for record in tensors.values()}
+    texts = {key: encoded(dtype, shape, *pieces) for key, (dtype, shape, pieces) in records.items()}
+    entries = (f"{json.dumps(name)}:{texts[id(record)]}" for name, record in tensors.items())
     return f"{{{','.join(entries)}}}"
 
 
@@ -132,10 +132,10 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     opening = OPENING.match(text)
     if not opening:
         raise Damaged(f"{file.path} does not begin like a Drawbar manifest")
-    if xxhash.xxh3_64_hexdigest(text[opening.end() :]) != opening[1].decode():
+    if xxhash.xxh3_64_hexdigest(memoryview(text)[opening.end() :]) != opening[1].decode():
         raise Damaged(f"{file.path} fails its checksum")
     with malformed(file.path):
-        document = json.loads(text)
+        document = loads_sharing(text.decode(), "tensors")
         if _typed(document["format"], int) > FORMAT:
             raise NewerFormat(
                 f"{folder} has format {document['format']}, and this release reads up to {FORMAT}: "
@@ -169,14 +169,14 @@ def _parse(document: dict[str, Any]) -> Manifest:
 
 
 def _tensor_records(entries: dict[str, Any]) -> dict[str, TensorRecord]:
-    """Every rank parses every piece of every tensor, so tensors that are cut alike share one record."""
+    """Tensors that are cut alike share one entry, and so one record."""
     tensors = {}
     tilings: dict[str, list[Box]] = {}
-    latest: dict[tuple[str, Shape], tuple[Any, TensorRecord]] = {}
+    records: dict[int, TensorRecord] = {}
     for name, entry in entries.items():
-        dtype, shape = kind = parse_tensor_type(entry["dtype"], entry["shape"])
-        pieces = entry["pieces"]
-        if kind not in latest or latest[kind][0] != pieces:
+        if id(entry) not in records:
+            dtype, shape = parse_tensor_type(entry["dtype"], entry["shape"])
+            pieces = entry["pieces"]
             # Replicas are cut alike too, though other ranks write them.
             corners = [piece[1:] for piece in pieces]
             if (boxes := tilings.get(geometry := repr((shape, corners)))) is None:
@@ -186,8 +186,8 @@ def _tensor_records(entries: dict[str, Any]) -> dict[str, TensorRecord]:
             ranks = _extents([piece[0] for piece in pieces])
             if len(set(ranks)) != len(ranks):
                 raise ValueError(f"one shard has two pieces of {name}")
-            latest[kind] = pieces, TensorRecord(dtype, shape, list(zip(ranks, boxes, strict=True)))
-        tensors[name] = latest[kind][1]
+            records[id(entry)] = TensorRecord(dtype, shape, list(zip(ranks, boxes, strict=True)))
+        tensors[name] = records[id(entry)]
     return tensors
 
 

@@ -13,15 +13,16 @@ import xxhash
 
 from drawbar import lookups
 from drawbar.checkpoint import cuda
-from drawbar.checkpoint.boxes import Box, shared_box
+from drawbar.checkpoint.boxes import Box
 from drawbar.checkpoint.collect import Collected, Item, collect
 from drawbar.checkpoint.coordinator import Coordinator
 from drawbar.checkpoint.destinations import Destination, shard_name
 from drawbar.checkpoint.errors import UnsupportedState
 from drawbar.checkpoint.garbage import not_collected
+from drawbar.checkpoint.holdings import Holding, describe
 from drawbar.checkpoint.manifest import FILES_FOLDER
 from drawbar.checkpoint.peers import Peers
-from drawbar.checkpoint.plan import Holding, digest_of_kinds
+from drawbar.checkpoint.plan import pieces_of
 from drawbar.checkpoint.reader import OWN_KEY
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.tensors import fingerprint
@@ -74,11 +75,9 @@ class Save:
             raise
         self._folder = Path(order["folder"])
         self._shard = shard_name(self._peers.rank, order["suffix"])
-        if order["pieces"] is not None:
-            self._plan.pieces = [
-                (name, shared_box(tuple(start), tuple(size))) for name, (start, size) in order["pieces"]
-            ]
         found, self._found = self._found, Collected()
+        if order["share"] is not None:
+            self._plan.pieces = pieces_of(found.items, order["share"])
         own_keys = set(order["own_keys"])
         self._trees = {
             key: text for key, text in found.trees.items() if key in own_keys or self._peers.rank == 0
@@ -117,8 +116,7 @@ class Save:
             for item in found.items.values()
         )
         return {
-            "holdings": holdings if changed else None,
-            "kinds": digest_of_kinds(holdings) if changed and compared else None,
+            "holdings": describe(holdings) if changed else None,
             "prints": "".join(f"{text}," for text in prints),
             "trees": {key: xxhash.xxh3_128_hexdigest(text.encode()) for key, text in found.trees.items()},
             "per_rank": list(found.per_rank_trees),
