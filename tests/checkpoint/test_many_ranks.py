@@ -19,7 +19,7 @@ from drawbar.checkpoint.reader import Reader, Request
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.writer import Piece, ShardWriter
 from tests.checkpoint.calls import counted
-from tests.checkpoint.plans import planned
+from tests.checkpoint.plans import planned, sent
 from tests.checkpoint.test_damage import rewrite
 
 MIB = 1 << 20
@@ -84,7 +84,7 @@ def first_offers(ranks):
     boxes = Box.whole((32, 2)).split_rows(ranks)
     held = [describe(Holding(name, "float32", (32, 2), box, False) for name in names) for box in boxes]
     rest = {"prints": "," * len(names), "trees": {}, "per_rank": []}
-    return json.loads(json.dumps([{"holdings": described, **rest} for described in held]))
+    return sent([{"holdings": described, **rest} for described in held])
 
 
 def calls_to_order_two_saves(ranks):

@@ -95,6 +95,7 @@ def tensors_json(tensors: dict[str, TensorRecord]) -> str:
     def encoded(dtype: str, shape: Shape, *pieces: tuple[int, Box]) -> str:
         return compact_json(TensorRecord(dtype, shape, list(pieces)).to_json())
 
+    # A record that many tensors share is hashed once. Replicas have a record each, and often equal ones.
     records = {id(record): record for record in tensors.values()}
     texts = {key: encoded(dtype, shape, *pieces) for key, (dtype, shape, pieces) in records.items()}
     entries = (f"{json.dumps(name)}:{texts[id(record)]}" for name, record in tensors.items())
