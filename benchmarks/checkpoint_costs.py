@@ -24,18 +24,11 @@ def available_memory() -> int:
     return _status("MemAvailable", "/proc/meminfo")
 
 
-def extra_memory(work: Callable[[], object]) -> int:
-    """How far the process's resident memory rose at its peak."""
-    Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
-    work()
-    return _status("VmHWM") - before
-
-
-def _release_freed_memory() -> None:
-    """What malloc has kept from earlier work would be reused, or given back, and so hide as much."""
+def memory_in_use() -> int:
+    """Resident bytes, less what malloc kept from earlier work: new work would reuse that unseen."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
+    return _status("VmRSS")
 
 
 class Peak(NamedTuple):
@@ -45,12 +38,13 @@ class Peak(NamedTuple):
 
 def peak_of(work: Callable[[], object]) -> Peak:
     """The most that `work` held at once, in bytes."""
-    _release_freed_memory()
-    if not torch.cuda.is_initialized():
-        return Peak(extra_memory(work), 0)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    return Peak(extra_memory(work), torch.cuda.max_memory_allocated() - before)
+    host = memory_in_use()
+    Path("/proc/self/clear_refs").write_text("5")
+    if on_gpu := torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    gpu = torch.cuda.memory_allocated()
+    work()
+    return Peak(_status("VmHWM") - host, torch.cuda.max_memory_allocated() - gpu if on_gpu else 0)
 
 
 def peaks(state: dict[str, Any], path: Path) -> tuple[Peak, Peak, Peak]:
@@ -84,8 +78,7 @@ def growth_over_saves(path: Path, device: str, saves: int = 200) -> int:
                 optimizer.step()
                 future.result()
                 shutil.rmtree(path)
-            _release_freed_memory()
-            resident.append(_status("VmRSS"))
+            resident.append(memory_in_use())
     return resident[1] - resident[0]
 
 

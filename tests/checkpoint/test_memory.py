@@ -1,5 +1,6 @@
 """Each case runs in a process of its own, where nothing else has left memory about."""
 
+import ctypes
 import gc
 import shutil
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.checkpoint_costs import extra_memory, peak_of
+from benchmarks.checkpoint_costs import memory_in_use, peak_of
 from drawbar.checkpoint import Checkpointer, StorageError
 from drawbar.checkpoint.garbage import not_collected
 from tests.checkpoint.calls import counted
@@ -19,6 +20,8 @@ from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MIB = 1 << 20
+PR_SET_THP_DISABLE = 41
+MOST_GROWTH = 2 * MIB  # healthy saves gain up to 0.5 MiB
 
 
 def peak_of_64_mib_in_a_used_heap(device):
@@ -72,10 +75,13 @@ def held():
     }
 
 
-def growth(folder, device):
+def growth(folder, device, leak=0):
+    # With huge pages, resident memory moves in steps of 2 MiB.
+    ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
     model = Net().to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     state = {"model": model, "optimizer": optimizer, "ballast": torch.ones(MIB // 8, device=device)}
+    leaked = []
 
     def save(count):
         for number in range(count):
@@ -84,13 +90,14 @@ def growth(folder, device):
             train(model, optimizer, 1)
             assert isinstance(future.exception(), StorageError if fails else type(None))
             shutil.rmtree(folder / "c", ignore_errors=True)
+            leaked.append(b"x" * leak)
         checkpointer.wait()
 
     with Checkpointer() as checkpointer:
         save(12)
-        before = held()
-        memory = extra_memory(lambda: save(200))
-        return memory, {name: count - before[name] for name, count in held().items()}
+        before, memory = held(), memory_in_use()
+        save(200)
+        return memory_in_use() - memory, {name: count - before[name] for name, count in held().items()}
 
 
 def refuse():
@@ -99,9 +106,15 @@ def refuse():
 
 def test_200_saves_in_a_row_leak_nothing_even_when_some_fail(tmp_path, device):
     [(memory, grown)] = run_ranks(1, growth, tmp_path, device)
-    assert memory < 8 * MIB
+    # CUDA's driver has host memory of its own.
+    assert memory < (8 * MIB if device == "cuda" else MOST_GROWTH)
     assert grown.pop("objects") < 100
     assert not any(grown.values()), grown
+
+
+def test_a_leak_of_16_kib_a_save_would_be_seen(tmp_path):
+    [(memory, _)] = run_ranks(1, growth, tmp_path, "cpu", 16 << 10)
+    assert memory > MOST_GROWTH
 
 
 def calls_per_tensor(folder, count):
