@@ -96,8 +96,8 @@ def growth(folder, device, leak=0):
     with Checkpointer() as checkpointer:
         save(12)
         before, memory = held(), memory_in_use()
-        save(200)
-        return memory_in_use() - memory, {name: count - before[name] for name, count in held().items()}
+        peak = peak_of(lambda: save(200)).host
+        return peak, memory_in_use() - memory, {name: count - before[name] for name, count in held().items()}
 
 
 def refuse():
@@ -105,16 +105,17 @@ def refuse():
 
 
 def test_200_saves_in_a_row_leak_nothing_even_when_some_fail(tmp_path, device):
-    [(memory, grown)] = run_ranks(1, growth, tmp_path, device)
+    [(peak, kept, grown)] = run_ranks(1, growth, tmp_path, device)
+    assert peak < 8 * MIB
     # CUDA's driver has host memory of its own.
-    assert memory < (8 * MIB if device == "cuda" else MOST_GROWTH)
+    assert kept < (8 * MIB if device == "cuda" else MOST_GROWTH)
     assert grown.pop("objects") < 100
     assert not any(grown.values()), grown
 
 
 def test_a_leak_of_16_kib_a_save_would_be_seen(tmp_path):
-    [(memory, _)] = run_ranks(1, growth, tmp_path, "cpu", 16 << 10)
-    assert memory > MOST_GROWTH
+    [(_, kept, _)] = run_ranks(1, growth, tmp_path, "cpu", 16 << 10)
+    assert kept > MOST_GROWTH
 
 
 def calls_per_tensor(folder, count):
