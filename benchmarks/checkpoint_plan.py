@@ -7,12 +7,12 @@ import argparse
 import json
 import statistics
 import tempfile
-import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.checkpoint import timed
 from drawbar.checkpoint.boxes import Box, Shape
 from drawbar.checkpoint.checksums import BLOCK, DIGITS, XXH3
 from drawbar.checkpoint.coordinator import Coordinator
@@ -82,11 +82,7 @@ def write_manifest_of(offers: list[str], folder: Path) -> None:
 
 
 def cost(work: Callable[[], object]) -> str:
-    seconds = []
-    for _ in range(3):
-        began = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - began)
+    seconds = [timed(work) for _ in range(3)]
     tracemalloc.start()
     work()
     peak = tracemalloc.get_traced_memory()[1]

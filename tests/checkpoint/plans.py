@@ -1,13 +1,22 @@
 import json
 from typing import NamedTuple
 
-from drawbar.checkpoint.holdings import describe, read_description
+from drawbar.checkpoint.boxes import Box
+from drawbar.checkpoint.holdings import Holding, describe, read_description
 from drawbar.checkpoint.plan import assign, pieces_of, shares
 
 
 class Plan(NamedTuple):
     tensors: dict
     pieces: list  # for each rank
+
+
+def by_rows(name, shape, rank, ranks):
+    return Holding(name, "float32", shape, Box.whole(shape).split_rows(ranks)[rank], False)
+
+
+def replica(name, *shape):
+    return Holding(name, "float32", shape, Box.whole(shape), False)
 
 
 def sent(message):

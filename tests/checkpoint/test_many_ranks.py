@@ -19,18 +19,10 @@ from drawbar.checkpoint.reader import Reader, Request
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.writer import Piece, ShardWriter
 from tests.checkpoint.calls import counted
-from tests.checkpoint.plans import planned, sent
+from tests.checkpoint.plans import by_rows, planned, replica, sent
 from tests.checkpoint.test_damage import rewrite
 
 MIB = 1 << 20
-
-
-def by_rows(name, shape, rank, ranks):
-    return Holding(name, "float32", shape, Box.whole(shape).split_rows(ranks)[rank], False)
-
-
-def replica(name, *shape):
-    return Holding(name, "float32", shape, Box.whole(shape), False)
 
 
 def plan(ranks, held_by):
@@ -96,9 +88,10 @@ def calls_to_order_two_saves(ranks):
     return first.count, later.count
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["first", "later"])
-def test_a_save_by_32_ranks_takes_rank_0_hardly_more_to_order_than_one_by_two(which):
-    assert calls_to_order_two_saves(32)[which] < 1.5 * calls_to_order_two_saves(2)[which]
+def test_a_save_by_32_ranks_takes_rank_0_hardly_more_to_order_than_one_by_two():
+    (first, later), (first_by_two, later_by_two) = map(calls_to_order_two_saves, (32, 2))
+    assert first < 1.5 * first_by_two
+    assert later < 1.5 * later_by_two
 
 
 def test_an_offer_and_its_answer_take_a_few_bytes_for_each_tensor():

@@ -8,7 +8,7 @@ import pytest
 from drawbar.checkpoint import UnsupportedState
 from drawbar.checkpoint.boxes import Box
 from drawbar.checkpoint.holdings import Holding
-from tests.checkpoint.plans import planned
+from tests.checkpoint.plans import by_rows, planned, replica
 
 SHAPES = [(), (0,), (0, 3), (1,), (5,), (7, 3), (24, 4), (768, 512)]
 
@@ -57,21 +57,14 @@ def test_every_element_is_written_once_by_a_rank_that_may_speak_for_it(seed):
     assert sorted((rank, *piece) for rank, own in enumerate(pieces) for piece in own) == sorted(recorded)
 
 
-def whole(name, *shape):
-    return Holding(name, "float32", shape, Box.whole(shape), False)
-
-
 def test_replicas_go_to_the_rank_that_has_less_of_its_own_to_write():
-    shared = [whole(f"shared{n}", 1 << 17) for n in range(12)]
-    own = [whole(f"own{n}", 1 << 17) for n in range(8)]
+    shared = [replica(f"shared{n}", 1 << 17) for n in range(12)]
+    own = [replica(f"own{n}", 1 << 17) for n in range(8)]
     assert [len(pieces) for pieces in planned([own + shared, shared]).pieces] == [10, 10]
 
 
 def test_a_missing_part_is_found_though_other_tensors_of_that_shape_are_whole():
-    held = [
-        [Holding(name, "float32", (4, 4), box, False) for name in "abc"]
-        for box in Box.whole((4, 4)).split_rows(2)
-    ]
+    held = [[by_rows(name, (4, 4), rank, 2) for name in "abc"] for rank in range(2)]
     del held[1][1]
     with pytest.raises(UnsupportedState, match="parts of b do not make it whole"):
         planned(held)
