@@ -10,9 +10,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from drawbar.checkpoint import Damaged, StorageError, save
+from drawbar.checkpoint import Damaged, StateMismatch, StorageError, save
 from drawbar.checkpoint import export as exporting
 from drawbar.checkpoint.export import describe_model, export
+from drawbar.checkpoint.published import Publisher
 from tests.checkpoint.states import frozen
 from tests.ranks import run_ranks
 
@@ -116,3 +117,74 @@ def test_a_manifest_cannot_make_the_export_write_elsewhere_or_without_bound(tmp_
     with pytest.raises(Damaged):
         export(tmp_path / "c", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["c"]
+
+
+def tensors_in(folder):
+    return frozen(
+        dict(sorted(pair for path in folder.glob("*.safetensors") for pair in load_file(path).items()))
+    )
+
+
+PUBLISHED = CONFIGS | {
+    "a renamed head": {"model_type": "gpt_neox", **SIZES, "intermediate_size": 24},
+    "an infinite setting": {
+        "model_type": "mamba2",
+        "vocab_size": 37,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+    }
+    | {"num_heads": 2, "head_dim": 16, "n_groups": 1, "state_size": 4},
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("settings", PUBLISHED.values(), ids=PUBLISHED)
+def test_a_published_export_holds_what_save_pretrained_writes(tmp_path, settings, dtype):
+    model = new_model(settings)
+    save({"model": model}, tmp_path / "c", metadata=describe_model(model.config))
+    # So small that a layer's experts fill several files.
+    export(tmp_path / "c", tmp_path / "out", dtype=dtype, published=True, shard_bytes=2000)
+    model.to(getattr(torch, dtype)).save_pretrained(tmp_path / "theirs")
+    assert tensors_in(tmp_path / "out") == tensors_in(tmp_path / "theirs")
+    assert frozen(from_pretrained(tmp_path / "out").state_dict()) == frozen(model.state_dict())
+
+
+def test_sharded_experts_are_converted_once_and_a_layer_at_a_time(tmp_path, monkeypatch):
+    model = new_model(CONFIGS["mixtral"])
+    run_ranks(3, save_sharded, model.state_dict(), tmp_path / "c", describe_model(model.config))
+    convert, read = Publisher.convert, []
+
+    def watched(self, tensors):
+        read.append([key for key, tensor in tensors.items() if not tensor.is_meta])
+        return convert(self, tensors)
+
+    monkeypatch.setattr(Publisher, "convert", watched)
+    export(tmp_path / "c", tmp_path / "out", published=True, shard_bytes=2000)
+    assert [sorted(keys) for keys in read if keys] == [
+        [f"model.layers.{layer}.mlp.experts.{name}" for name in ("down_proj", "gate_up_proj")]
+        for layer in (0, 1)
+    ]
+    assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"model_type": "t5"}, "no causal language model"),
+        ({"model_type": "unheard-of"}, "unheard-of"),
+        ({"num_hidden_layers": 1}, "MixtralForCausalLM has no weight model.layers.1."),
+        ({"num_local_experts": 4}, r"of shape \[3, "),
+    ],
+)
+def test_weights_are_not_published_by_a_config_that_does_not_fit_them(tmp_path, change, expected):
+    save({"model": new_model(CONFIGS["mixtral"])}, tmp_path / "c")
+    with pytest.raises(StateMismatch, match=expected):
+        export(tmp_path / "c", tmp_path / "out", config=CONFIGS["mixtral"] | change, published=True)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_publishing_loads_no_attention_that_the_config_names(tmp_path, key):
+    save({"model": new_model(CONFIGS["llama"])}, tmp_path / "c")
+    export(tmp_path / "c", tmp_path / "out", config=CONFIGS["llama"] | {key: "absent"}, published=True)
+    assert "lm_head.weight" in load_file(tmp_path / "out/model.safetensors")

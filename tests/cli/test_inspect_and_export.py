@@ -107,6 +107,7 @@ def test_export_takes_a_jobs_newest_checkpoint_and_the_config_that_is_given(job,
         ("model_type: llama", [], "cannot be read as JSON"),
         ("[]", [], "has no model_type"),
         ('{"model_type": "llama"}', ["--key", "net"], "the keys are ['model']"),
+        ('{"model_type": "gpt2"}', ["--published"], "GPT2LMHeadModel has no weight w"),
     ],
 )
 def test_export_says_what_it_lacks(job, tmp_path, config, options, message):

@@ -28,6 +28,12 @@ LLAMA = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
+MIXTRAL = LLAMA | {
+    "model_type": "mixtral",
+    "intermediate_size": 24,
+    "num_key_value_heads": 2,
+    "num_local_experts": 4,
+}
 PROSE = topics["specialnames"]
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"

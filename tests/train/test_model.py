@@ -20,6 +20,7 @@ from drawbar.train.weights import load_pretrained, randomize
 from tests.ranks import run_ranks
 from tests.train.support import (
     LLAMA,
+    MIXTRAL,
     cache_beside,
     chat,
     corpus_of,
@@ -31,12 +32,6 @@ from tests.train.support import (
 )
 
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64}
-MIXTRAL = LLAMA | {
-    "model_type": "mixtral",
-    "intermediate_size": 24,
-    "num_key_value_heads": 2,
-    "num_local_experts": 4,
-}
 ALONE = Ranks(0, 1, 1, torch.device("cpu"))
 
 

@@ -15,7 +15,18 @@ from drawbar.train.output import publish
 from drawbar.train.sources import gather_sources
 from tests.ranks import run_ranks
 from tests.train.jobs import DROPPING, copy_of_step, one_rank, output, run_job
-from tests.train.support import LLAMA, PROSE, chat, fatal, jsonl, save_pretrained, train_spec, written
+from tests.train.support import (
+    LLAMA,
+    MIXTRAL,
+    PROSE,
+    chat,
+    fatal,
+    jsonl,
+    save_pretrained,
+    save_tokenizer,
+    train_spec,
+    written,
+)
 
 
 @pytest.mark.parametrize(
@@ -166,3 +177,35 @@ def test_a_restart_needs_no_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert gather_sources(spec, tmp_path).description == gather_sources(spec, tmp_path).description
     assert download.call_count == 1
+
+
+def test_a_new_models_output_names_its_class(finished):
+    assert transformers.AutoConfig.from_pretrained(finished[0] / "model").architectures == [
+        "LlamaForCausalLM"
+    ]
+
+
+def _tuned_without_change(start):
+    data = {"files": [str(written(start.with_name("a.txt"), PROSE))]}
+    spec = train_spec(model={"pretrained": str(start)}, data=data, steps=1, optimizer={"learningRate": 1e-20})
+    run_job(1, spec, start.with_name("job"))
+    return start.with_name("job")
+
+
+def test_the_output_has_the_names_and_shapes_of_the_published_model(tmp_path):
+    start = save_pretrained(tmp_path / "start", MIXTRAL)
+    published = safetensors.torch.load_file(start / "model.safetensors")
+    torch.testing.assert_close(output(_tuned_without_change(start)), published, rtol=0, atol=1e-12)
+
+
+def test_the_text_part_of_a_multimodal_model_loads_by_the_class_that_its_output_names(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 400, "num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 2}
+    vision = sizes | {"projector_input_dim": 8, "projector_output_dim": 8, "vision_output_dim": 8}
+    config = transformers.Llama4Config(text_config=text | {"intermediate_size_mlp": 24}, vision_config=vision)
+    whole = transformers.Llama4ForConditionalGeneration(config)
+    whole.save_pretrained(save_tokenizer(tmp_path / "start"))
+    out = _tuned_without_change(tmp_path / "start") / "model"
+    (name,) = transformers.AutoConfig.from_pretrained(out).architectures
+    loaded = getattr(transformers, name).from_pretrained(out)
+    torch.testing.assert_close(loaded.state_dict(), whole.language_model.state_dict(), rtol=0, atol=1e-12)

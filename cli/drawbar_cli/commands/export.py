@@ -20,7 +20,14 @@ from drawbar_cli.terminal import printable
 )
 @click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Convert the weights.")
 @click.option("--key", default="model", show_default=True, help="The model's key in the saved state.")
-def command(checkpoint: Path, out: Path, config: Path | None, dtype: str | None, key: str) -> None:
+@click.option(
+    "--published",
+    is_flag=True,
+    help="Name and cut the weights as the model is published, for readers other than transformers 5.",
+)
+def command(
+    checkpoint: Path, out: Path, config: Path | None, dtype: str | None, key: str, published: bool
+) -> None:
     """Write a checkpoint's weights as a Hugging Face model folder.
 
     CHECKPOINT is a checkpoint, or a job's folder, of which the newest is taken.
@@ -31,10 +38,11 @@ def command(checkpoint: Path, out: Path, config: Path | None, dtype: str | None,
     described = _read_config(config) if config else None
     try:
         from drawbar.checkpoint.export import export
+
+        export(checkpoint, out, config=described, dtype=dtype, key=key, published=published)
     except ModuleNotFoundError as error:
-        raise BadInput(f"export needs {error.name}: install Drawbar with its extra `runtime`") from None
-    try:
-        export(checkpoint, out, config=described, dtype=dtype, key=key)
+        extra = "train" if published else "runtime"
+        raise BadInput(f"export needs {error.name}: install Drawbar with its extra `{extra}`") from None
     except CheckpointError as error:
         raise (AnswerIsNo if isinstance(error, Damaged) else BadInput)(printable(str(error))) from None
     click.echo(printable(f"Exported {checkpoint} to {out}"))

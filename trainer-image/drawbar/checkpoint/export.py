@@ -1,34 +1,37 @@
 """Turns the weights in a checkpoint into a Hugging Face model folder, a slab at a time."""
 
+import itertools
 import json
 import math
 import os
-import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
 from drawbar import durable, lookups
 from drawbar.checkpoint.boxes import Box, boxes_of_range
-from drawbar.checkpoint.destinations import hidden_prefix, make_durably, remove_leftovers
-from drawbar.checkpoint.errors import StateMismatch, StorageError, malformed, storage_errors
+from drawbar.checkpoint.destinations import make_durably
+from drawbar.checkpoint.errors import StateMismatch, malformed, storage_errors
 from drawbar.checkpoint.header import DTYPES, lay_out, size_of
 from drawbar.checkpoint.manifest import Manifest, TensorRecord, read_manifest
 from drawbar.checkpoint.model_files import describe_model, saved_config, saved_files
+from drawbar.checkpoint.model_folder import CONFIG, ModelFolder
 from drawbar.checkpoint.reader import Reader, Request
 from drawbar.checkpoint.replacement import minding_replacement
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.tensors import TORCH_DTYPES
 from drawbar.checkpoint.values import StoredTensor, decode
 
+if TYPE_CHECKING:
+    from drawbar.checkpoint.published import Publisher
+
 __all__ = ["describe_model", "export"]
 
 FLOATS = ("float32", "bfloat16", "float16")
 _SLAB = 64 << 20
-_CONFIG = "config.json"
 
 
 class _Weight(NamedTuple):
@@ -38,8 +41,21 @@ class _Weight(NamedTuple):
     dtype: str
 
     @property
-    def size(self) -> int:
-        return size_of(self.dtype, self.record.shape)
+    def shape(self) -> tuple[int, ...]:
+        return self.record.shape
+
+
+class _Converted(NamedTuple):
+    """A published weight that is cut, joined or turned from those in the checkpoint."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    sources: list[_Weight]
+    publisher: "Publisher"
+
+
+_Entry = _Weight | _Converted
 
 
 def export(
@@ -51,11 +67,13 @@ def export(
     key: str = "model",
     replace: bool = False,
     shard_bytes: int = 5_000_000_000,
+    published: bool = False,
 ) -> None:
     """Writes the module saved under `key` to the folder `out`. Involves no other rank.
 
     `config` is the content of config.json, for a checkpoint that has none from `describe_model`. `dtype`
-    converts the floating-point weights. With `replace`, `out` may hold an earlier model.
+    converts the floating-point weights. With `replace`, `out` may hold an earlier model. With `published`,
+    which needs transformers, the weights get the names and shapes that `save_pretrained` would give them.
     """
     if dtype not in (None, *FLOATS):
         raise ValueError(f"dtype is {dtype!r}, and must be one of {', '.join(FLOATS)}")
@@ -66,19 +84,20 @@ def export(
     weights = _weights(manifest, key, dtype, keep_ties=config.get("tie_word_embeddings") is not False)
     config = {name: value for name, value in config.items() if name != "torch_dtype"}
     config["dtype"] = next((weight.dtype for weight in weights if weight.dtype in FLOATS), "float32")
-    files = saved_files(manifest.metadata) | {_CONFIG: _json(config)}
+    entries = _as_published(weights, config) if published else weights
+    files = saved_files(manifest.metadata) | {CONFIG: _json(config)}
 
     reader = Reader(Router(), Path(checkpoint), manifest)
     with storage_errors(), minding_replacement(checkpoint, manifest):
         lookups.refresh(Path(out))
-        destination = _Destination(Path(out).resolve(), replace)
+        destination = ModelFolder(Path(out).resolve(), replace)
         try:
-            shards = _shards(weights, shard_bytes)
+            shards, writer = _shards(entries, shard_bytes), _ShardWriter(reader)
             for name, shard in shards.items():
-                _write_shard(reader, destination.staging / name, shard)
+                writer.write(destination.staging / name, shard)
             if len(shards) > 1:
                 places = {weight.key: name for name, shard in shards.items() for weight in shard}
-                index = {"metadata": {"total_size": sum(w.size for w in weights)}, "weight_map": places}
+                index = {"metadata": {"total_size": sum(map(_size, entries))}, "weight_map": places}
                 files["model.safetensors.index.json"] = _json(index)
             for name, content in files.items():
                 make_durably((destination.staging / name).parent)
@@ -110,42 +129,78 @@ def _weights(manifest: Manifest, key: str, dtype: str | None, keep_ties: bool) -
     return weights
 
 
-def _shards(weights: list[_Weight], shard_bytes: int) -> dict[str, list[_Weight]]:
-    shards: list[list[_Weight]] = []
+def _as_published(weights: list[_Weight], config: Mapping[str, Any]) -> Sequence[_Entry]:
+    from drawbar.checkpoint.published import Publisher  # nothing else here needs transformers
+
+    publisher, by_key = Publisher(config), {weight.key: weight for weight in weights}
+    entries: list[_Entry] = []
+    for each in publisher.plan({w.key: (w.shape, w.dtype) for w in weights}):
+        sources = [by_key[key] for key in each.sources]
+        if each.only_renamed:
+            entries.append(sources[0]._replace(key=each.key))
+        else:
+            entries.append(_Converted(each.key, each.shape, each.dtype, sources, publisher))
+    return entries
+
+
+def _size(weight: _Entry) -> int:
+    return size_of(weight.dtype, weight.shape)
+
+
+def _shards(weights: Sequence[_Entry], shard_bytes: int) -> dict[str, list[_Entry]]:
+    shards: list[list[_Entry]] = []
     room = 0
     for weight in weights:
-        if weight.size > room or not shards:
+        if _size(weight) > room or not shards:
             shards.append([])
             room = shard_bytes
         shards[-1].append(weight)
-        room -= weight.size
+        room -= _size(weight)
     if len(shards) == 1:
         return {"model.safetensors": shards[0]}
     return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
-def _write_shard(reader: Reader, path: Path, weights: list[_Weight]) -> None:
-    layout = lay_out(
-        [(weight.key, weight.dtype, weight.record.shape) for weight in weights], {"format": "pt"}
-    )
-    with durable.synced(path) as file:
-        file.write(layout.header)
-        in_order = sorted(weights, key=lambda weight: layout.offsets[weight.key])
-        for slab in _slabs(in_order, _slab_bytes(reader.manifest.world_size)):
-            requests = [
-                Request(
-                    w.name,
-                    w.record,
-                    box,
-                    torch.empty(box.size, dtype=TORCH_DTYPES[w.record.dtype], device="cpu"),
-                )
-                for w, box in slab
-            ]
-            reader.read(requests)
-            for (weight, _), request in zip(slab, requests, strict=True):
-                file.write(
-                    request.target.to(TORCH_DTYPES[weight.dtype]).view(-1).view(torch.uint8).numpy().data
-                )
+class _ShardWriter:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        # One layer's. It outlives a shard, since a layer of experts may fill several.
+        self._converted: dict[str, torch.Tensor] = {}
+
+    def write(self, path: Path, weights: list[_Entry]) -> None:
+        layout = lay_out([(weight.key, weight.dtype, weight.shape) for weight in weights], {"format": "pt"})
+        with durable.synced(path) as file:
+            file.write(layout.header)
+            for tensor in self._parts(sorted(weights, key=lambda weight: layout.offsets[weight.key])):
+                file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    def _parts(self, weights: list[_Entry]) -> Iterator[torch.Tensor]:
+        limit = _slab_bytes(self._reader.manifest.world_size)
+        for kind, run in itertools.groupby(weights, type):
+            if kind is _Converted:
+                yield from map(self._convert, cast("Iterator[_Converted]", run))
+            else:
+                for slab in _slabs(cast("list[_Weight]", list(run)), limit):
+                    yield from self._read(slab)
+
+    def _convert(self, weight: _Converted) -> torch.Tensor:
+        if weight.key not in self._converted:
+            self._converted.clear()
+            whole = self._read([(each, Box.whole(each.shape)) for each in weight.sources])
+            sources = {each.key: tensor for each, tensor in zip(weight.sources, whole, strict=True)}
+            self._converted = weight.publisher.convert(sources)
+        return self._converted.pop(weight.key)
+
+    def _read(self, slab: list[tuple[_Weight, Box]]) -> Iterator[torch.Tensor]:
+        requests = [
+            Request(
+                w.name, w.record, box, torch.empty(box.size, dtype=TORCH_DTYPES[w.record.dtype], device="cpu")
+            )
+            for w, box in slab
+        ]
+        self._reader.read(requests)
+        for (weight, _), request in zip(slab, requests, strict=True):
+            yield request.target.to(TORCH_DTYPES[weight.dtype])
 
 
 def _slab_bytes(ranks: int) -> int:
@@ -168,41 +223,3 @@ def _slabs(weights: list[_Weight], limit: int) -> Iterator[list[tuple[_Weight, B
             slab += [(weight, box) for box in boxes_of_range(shape, low, high)]
             used += (high - low) * itemsize
     yield slab
-
-
-class _Destination:
-    """A model folder appears whole or not at all, and an earlier one stays until then."""
-
-    def __init__(self, out: Path, replace: bool) -> None:
-        self._out = out
-        prefix = hidden_prefix(out)
-        entries = (
-            [entry for entry in out.iterdir() if not entry.name.startswith(prefix)] if out.exists() else None
-        )
-        if entries and not replace:
-            raise StorageError(f"{out} is not empty")
-        if entries and not ((out / _CONFIG).exists() and any(out.glob("model*.safetensors"))):
-            raise StorageError(f"{out} holds something other than a model, and is not replaced")
-        # An empty folder may be a mount point, or somebody's working directory, so it is filled in place.
-        parent = out if entries == [] else out.parent
-        make_durably(parent)
-        remove_leftovers(parent, prefix)
-        self.staging, self._earlier = (parent / f"{prefix}{secrets.token_hex(4)}" for _ in range(2))
-        self.staging.mkdir()
-
-    def commit(self) -> None:
-        durable.sync(self.staging)
-        if self.staging.parent == self._out:
-            for entry in sorted(self.staging.iterdir(), key=lambda entry: entry.name == _CONFIG):
-                entry.rename(self._out / entry.name)
-        elif self._out.exists():
-            self._out.rename(self._earlier)
-            try:
-                self.staging.rename(self._out)
-            except OSError:
-                self._earlier.rename(self._out)
-                raise
-        else:
-            self.staging.rename(self._out)
-        durable.sync(self.staging.parent)
-        shutil.rmtree(self._earlier, ignore_errors=True)

@@ -1,5 +1,6 @@
 """What a job trains with, fetched and checked: the tokens, the model's config, and its description."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from drawbar.train import hub
 from drawbar.train.cache import made_once, stamps
 from drawbar.train.config import blaming_the_model, check_config, new_config, pretrained_config
 from drawbar.train.corpus import Corpus, load_corpus
+from drawbar.train.skeleton import build_skeleton
 from drawbar.train.tokenizer import load_tokenizer
 from drawbar_api.train import Train
 
@@ -38,11 +40,18 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
             generation = None
             if folder and (folder / "generation_config.json").exists():
                 generation = transformers.GenerationConfig.from_pretrained(folder)
-            description = describe_model(config, load_tokenizer(tokenizer), generation)
+            description = describe_model(_as_trained(config), load_tokenizer(tokenizer), generation)
         (out / "description.json").write_text(json.dumps(description))
 
     key = [model.to_json(), folder and stamps(sorted(folder.glob("*.json"))), corpus.folder.name]
     described = made_once(
-        cache, "description", [*key, transformers.__version__], "reading the model", describe
+        cache, "model-description", [*key, transformers.__version__], "reading the model", describe
     )
     return Sources(corpus, config, json.loads((described / "description.json").read_text()))
+
+
+def _as_trained(config: Any) -> Any:
+    """Servers pick their class by `architectures`. Of some multimodal models, only the text part is built."""
+    model = build_skeleton(copy.deepcopy(config))
+    model.config.architectures = [type(model).__name__]
+    return model.config

@@ -1,0 +1,76 @@
+"""The names and shapes under which a model is published, where transformers runs it under others."""
+
+import collections
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from drawbar.checkpoint.errors import StateMismatch
+from drawbar.checkpoint.tensors import TORCH_DTYPES
+
+# No conversion joins the weights of two layers.
+_LAYER = re.compile(r".*?\.\d+\.|")
+
+
+class Published(NamedTuple):
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    sources: tuple[str, ...]  # what `convert` needs to make it
+    only_renamed: bool
+
+
+class Publisher:
+    """Converts as `save_pretrained` does, but a layer at a time."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        try:
+            self._model = _build_on_meta(config)
+        except Exception as error:  # transformers refuses a config with errors of many kinds
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise StateMismatch(f"the config gives no causal language model: {cause}") from error
+
+    def plan(self, weights: Mapping[str, tuple[tuple[int, ...], str]]) -> Iterator[Published]:
+        """From each weight's shape and dtype. Those with the same sources come together."""
+        expected = {key: tuple(tensor.shape) for key, tensor in self._model.state_dict().items()}
+        layers: dict[str, dict[str, torch.Tensor]] = collections.defaultdict(dict)
+        for key, (shape, dtype) in weights.items():
+            if expected.get(key) != shape:
+                name = type(self._model).__name__
+                raise StateMismatch(f"the config's {name} has no weight {key} of shape {list(shape)}")
+            layers[_LAYER.findall(key)[0]][key] = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta")
+        for layer in layers.values():
+            unused = {id(tensor): key for key, tensor in layer.items()}
+            made = {}
+            for key, tensor in self.convert(layer).items():
+                if source := unused.pop(id(tensor), None):
+                    yield Published(key, *_kind(tensor), (source,), only_renamed=True)
+                else:
+                    made[key] = _kind(tensor)
+            sources = tuple(unused.values())
+            yield from (Published(key, *kind, sources, only_renamed=False) for key, kind in made.items())
+
+    def convert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        converted: dict[str, torch.Tensor] = revert_weight_conversion(self._model, tensors)
+        return converted
+
+
+def _build_on_meta(config: Mapping[str, Any]) -> Any:
+    # Through a file, as only that way decodes what config.json has for an infinite number.
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(dict(config)))
+        parsed = AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+    # Left to the config, the attention could be a kernel that transformers fetches and runs.
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(parsed, attn_implementation="eager", trust_remote_code=False)
+
+
+def _kind(tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:
+    return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
