@@ -32,6 +32,10 @@ from tests.train.support import (
 )
 
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64}
+# transformers does not name its layers' class.
+BIOGPT = LLAMA | {"model_type": "biogpt", "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+# Its activation's two scalars get their values in the constructor alone.
+APERTUS = LLAMA | {"model_type": "apertus"}
 ALONE = Ranks(0, 1, 1, torch.device("cpu"))
 
 
@@ -159,7 +163,9 @@ def test_activation_checkpointing_keeps_less_for_the_backward_pass(corpus):
 
 
 @pytest.mark.parametrize(
-    "settings", [LLAMA | {"tie_word_embeddings": True}, GPT2, MIXTRAL], ids=lambda s: s["model_type"]
+    "settings",
+    [LLAMA | {"tie_word_embeddings": True}, GPT2, MIXTRAL, BIOGPT, APERTUS],
+    ids=lambda s: s["model_type"],
 )
 def test_random_weights_are_drawn_as_transformers_draws_them(corpus, settings):
     models = [build_skeleton(new_config(settings, corpus)) for _ in range(2)]
@@ -176,6 +182,14 @@ def test_random_weights_are_drawn_as_transformers_draws_them(corpus, settings):
         )
     torch.testing.assert_close(dict(models[0].named_buffers()), dict(reference.named_buffers()))
     assert not torch.equal(*(model.get_input_embeddings().weight for model in models))
+
+
+def test_a_tied_weight_is_drawn_as_an_embedding_and_not_as_a_head(corpus):
+    model = build_skeleton(new_config(LLAMA | {"tie_word_embeddings": True, "pad_token_id": 5}, corpus))
+    build_learner(model, train_spec(), ALONE)
+    randomize(model, 0)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert [row for row, values in enumerate(model.lm_head.weight) if not values.any()] == [5]
 
 
 def _load(folder, sharding="Full", ranks=None):
@@ -219,8 +233,9 @@ def _growth_while_building(folder, pretrained):
     return _memory("VmHWM") - before
 
 
-def test_no_rank_holds_the_whole_of_a_sharded_model(tmp_path):
-    large = LLAMA | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32}
+@pytest.mark.parametrize("settings", [LLAMA, BIOGPT], ids=lambda s: s["model_type"])
+def test_no_rank_holds_the_whole_of_a_sharded_model(tmp_path, settings):
+    large = settings | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32}
     size = (save_pretrained(tmp_path, large) / "model.safetensors").stat().st_size
     for pretrained in (True, False):
         assert max(run_ranks(4, _growth_while_building, tmp_path, pretrained)) < 0.75 * size
@@ -248,6 +263,11 @@ def test_missing_misshapen_and_damaged_weights_are_refused(tmp_path):
         ({"model_type": "lama"}, "did you mean llama?"),
         ({"model_type": "t5"}, "model_type must name a causal language model"),
         ({"model_type": "bert"}, "bert is not a causal language model"),
+        (LLAMA | {"model_type": "bert-generation"}, "bert-generation is not a causal language model"),
+        ({"model_type": "xlnet", "d_model": 16, "n_head": 2, "n_layer": 1}, "xlnet is not a causal language"),
+        (LLAMA | {"is_causal": False}, "sees the tokens that it is to predict"),
+        (LLAMA | {"model_type": "gemma3_text", "use_bidirectional_attention": True}, "sees the tokens"),
+        ({"model_type": "cpmant"}, "cpmant is not a causal language model"),
         (LLAMA | {"hiddenSize": 8}, "did you mean hidden_size?"),
         (LLAMA | {"hidden_size": "big"}, "hidden_size"),
         (LLAMA | {"num_attention_heads": 3}, "attention heads"),
@@ -267,6 +287,16 @@ def test_a_bad_config_is_fatal_and_says_why(corpus, settings, expected):
         learner.step(0, Batches(corpus, train_spec(), 0, 1).training(0))
 
     assert expected in fatal("BadModel", first_step)
+
+
+def _first_step_in_bf16(settings, cache):
+    spec = train_spec(model={"config": settings}, sharding="Full", precision="bf16-mixed", steps=1)
+    return fatal("BadModel", _learn, spec, cache, find_ranks())
+
+
+def test_a_model_that_cannot_run_on_bf16_weights_is_fatal_and_says_what_works(tmp_path):
+    settings = MIXTRAL | {"model_type": "minimax"}
+    assert all("precision to fp32" in said for said in run_ranks(2, _first_step_in_bf16, settings, tmp_path))
 
 
 def test_settings_that_transformers_translates_are_taken(corpus):

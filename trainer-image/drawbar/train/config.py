@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _SHAPE_ERROR = re.compile(
     "must match the size|is invalid for input of size|cannot be multiplied|strides should be multiple"
 )
+_DTYPE_ERROR = re.compile("(same dtype|expected scalar type).*BFloat16")
 
 
 def bad_model(problem: object) -> FatalError:
@@ -42,12 +43,14 @@ def blaming_the_model() -> Iterator[None]:
 
 @contextlib.contextmanager
 def blaming_its_shapes() -> Iterator[None]:
-    """Some sizes that do not fit together show only in a forward pass, where a peer or a GPU may fail too."""
+    """Some sizes and dtypes that do not fit show only in a forward pass, where a peer may fail too."""
     try:
         yield
     except RuntimeError as error:
         if _SHAPE_ERROR.search(str(error)):
             raise bad_model(f"its sizes do not fit together: {error}") from error
+        if _DTYPE_ERROR.search(str(error)):
+            raise bad_model(f"it cannot run in bf16 ({error}): set train.precision to fp32") from error
         raise
 
 
@@ -79,11 +82,13 @@ def pretrained_config(folder: Path) -> Any:
 
 def check_config(config: Any, corpus: Corpus, sequence_length: int) -> None:
     text = config.get_text_config()
-    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-        text, "is_decoder", False
-    )
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or encoder:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise bad_model(f"{config.model_type} is not a causal language model")
+    if _sees_ahead(config):
+        raise bad_model(
+            f"{config.model_type} is not a causal language model as configured: "
+            "it sees the tokens that it is to predict"
+        )
     if getattr(config, "quantization_config", None):
         raise bad_model("its weights are quantized, and cannot be trained: use the unquantized model")
     # Some tokenizers list a few tokens that their model has no row for. That matters only if they occur.
@@ -95,6 +100,19 @@ def check_config(config: Any, corpus: Corpus, sequence_length: int) -> None:
     positions = getattr(text, "max_position_embeddings", None) or 0
     if 0 < positions < sequence_length:
         raise bad_model(f"it has {positions} positions, fewer than train.sequenceLength ({sequence_length})")
+
+
+def _sees_ahead(config: Any) -> bool:
+    """Such a model trains without an error, to a loss near 0, and learns nothing."""
+    kind, text = config.model_type, config.get_text_config()
+    encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind == "bert-generation"
+    return (
+        (encoder and not getattr(text, "is_decoder", False))
+        or kind == "cpmant"
+        or (kind == "xlnet" and text.attn_type == "bi")
+        or getattr(text, "is_causal", True) is False
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    )
 
 
 def _suggestion(word: str, known: list[str]) -> str:

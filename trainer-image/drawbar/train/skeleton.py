@@ -10,11 +10,13 @@ from transformers import AutoModelForCausalLM
 from drawbar.train.config import blaming_the_model
 
 
-def build_skeleton(config: Any) -> Any:
+def build_skeleton(config: Any, real_scalars: bool = False) -> Any:
     """Parameters are on the meta device. Buffers are real: no checkpoint holds the rotary frequencies."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        if parameter.is_meta or (real_scalars and parameter.numel() == 1):
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with blaming_the_model(), nn.modules.module.register_module_parameter_registration_hook(to_meta):
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
@@ -28,7 +30,16 @@ def blocks(model: Any) -> list[nn.Module]:
         for child in module.children():
             yield from [child] if type(child).__name__ in names else outermost(child)
 
-    return list(outermost(model))
+    return list(outermost(model)) or list(_listed_layers(model))
+
+
+def _listed_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """For a model that does not name its layers' class."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
+            yield child
+        else:
+            yield from _listed_layers(child)
 
 
 def allocate(module: nn.Module, device: torch.device) -> None:

@@ -25,8 +25,11 @@ from drawbar.train.skeleton import blocks, build_skeleton
 def randomize(model: Any, seed: int) -> None:
     """The model's own initialization, run on the CPU by every rank alike, whatever the sharding."""
     targets = dict(model.named_parameters())
-    twin = build_skeleton(model.config)
+    torch.default_generator.manual_seed(draw(seed, "scalars"))
+    # Some activations give their scalars a value only when they are constructed.
+    twin = build_skeleton(model.config, real_scalars=True)
     names = {id(parameter): name for name, parameter in twin.named_parameters()}
+    _untie_head(twin)
     owners = dict(_owners(twin, twin))
 
     def initialize(module: nn.Module) -> None:
@@ -40,6 +43,8 @@ def randomize(model: Any, seed: int) -> None:
         # One buffer serves all blocks: allocating and freeing each fragments the heap up to the model's size.
         pieces = scratch.resize_(sum(sizes)).fill_(math.nan).split(sizes)
         for parameter, piece in zip(fresh, pieces, strict=True):
+            if not parameter.is_meta:
+                piece.copy_(parameter.flatten())
             torch.utils.swap_tensors(parameter, nn.Parameter(piece.view(parameter.shape)))
         torch.default_generator.manual_seed(draw(seed, "weights", index))
         unit.apply(initialize)
@@ -50,6 +55,13 @@ def randomize(model: Any, seed: int) -> None:
             _copy_shard(targets[name], parameter)
             torch.utils.swap_tensors(parameter, nn.Parameter(parameter.to("meta")))
         alive()
+
+
+def _untie_head(model: Any) -> None:
+    """Or the head's initialization, which comes last, replaces the embedding's."""
+    head = model.get_output_embeddings()
+    if isinstance(head, nn.Linear) and head.weight is getattr(model.get_input_embeddings(), "weight", None):
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
 
 
 def _owners(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, Any]]:
