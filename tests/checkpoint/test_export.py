@@ -1,6 +1,7 @@
 import base64
 import json
 import zlib
+from unittest import mock
 
 import pytest
 import torch
@@ -159,11 +160,33 @@ def test_sharded_experts_are_converted_once_and_a_layer_at_a_time(tmp_path, monk
         return convert(self, tensors)
 
     monkeypatch.setattr(Publisher, "convert", watched)
+    monkeypatch.setattr(exporting, "_SLAB", 1000)
+    monkeypatch.setattr(exporting, "alive", alive := mock.Mock())
     export(tmp_path / "c", tmp_path / "out", published=True, shard_bytes=2000)
     assert [sorted(keys) for keys in read if keys] == [
         [f"model.layers.{layer}.mlp.experts.{name}" for name in ("down_proj", "gate_up_proj")]
         for layer in (0, 1)
     ]
+    assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
+    experts = sum(weight.nbytes for name, weight in model.named_parameters() if "experts" in name)
+    assert alive.call_count >= experts / 1000
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        ("llama4", {"head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 8}, "Llama4ForCausalLM"),
+        ("emu3", {"pad_token_id": 0}, "Emu3ForCausalLM"),
+    ],
+)
+def test_a_text_part_saved_with_its_whole_models_config_is_published_as_itself(
+    tmp_path, kind, text, expected
+):
+    config = transformers.AutoConfig.for_model(kind, text_config=LLAMA | text, architectures=["Whole"])
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    save({"model": model}, tmp_path / "c", metadata=describe_model(config))
+    export(tmp_path / "c", tmp_path / "out", published=True)
+    assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == [expected]
     assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
 
 

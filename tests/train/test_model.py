@@ -36,6 +36,7 @@ GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positi
 BIOGPT = LLAMA | {"model_type": "biogpt", "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 # Its activation's two scalars get their values in the constructor alone.
 APERTUS = LLAMA | {"model_type": "apertus"}
+XLM = {"model_type": "xlm", "emb_dim": 16, "n_layers": 1, "n_heads": 2, "pad_token_id": 0}
 ALONE = Ranks(0, 1, 1, torch.device("cpu"))
 
 
@@ -268,6 +269,7 @@ def test_missing_misshapen_and_damaged_weights_are_refused(tmp_path):
         (LLAMA | {"is_causal": False}, "sees the tokens that it is to predict"),
         (LLAMA | {"model_type": "gemma3_text", "use_bidirectional_attention": True}, "sees the tokens"),
         ({"model_type": "cpmant"}, "cpmant is not a causal language model"),
+        (XLM, "xlm is not a causal language model"),
         (LLAMA | {"hiddenSize": 8}, "did you mean hidden_size?"),
         (LLAMA | {"hidden_size": "big"}, "hidden_size"),
         (LLAMA | {"num_attention_heads": 3}, "attention heads"),
@@ -287,6 +289,16 @@ def test_a_bad_config_is_fatal_and_says_why(corpus, settings, expected):
         learner.step(0, Batches(corpus, train_spec(), 0, 1).training(0))
 
     assert expected in fatal("BadModel", first_step)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [XLM | {"causal": True}, LLAMA | {"model_type": "bert", "is_decoder": True}],
+    ids=["xlm", "bert"],
+)
+def test_an_encoder_that_is_made_causal_learns(talk, settings):
+    _, losses = _learn(talk_spec(talk, model={"config": settings}), cache_beside(talk), ALONE)
+    assert losses[-1] < losses[0]
 
 
 def _first_step_in_bf16(settings, cache):

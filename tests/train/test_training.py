@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from drawbar.checkpoint import read_manifest
+from drawbar.checkpoint.model_files import saved_config
 from drawbar.folder import Owner, claim, committed_steps
 from drawbar.train.loop import train
 from drawbar.train.output import publish
@@ -179,7 +181,9 @@ def test_a_restart_needs_no_hub(tmp_path, monkeypatch):
     assert download.call_count == 1
 
 
-def test_a_new_models_output_names_its_class(finished):
+def test_a_new_models_checkpoints_and_output_name_its_class(finished):
+    described = saved_config(read_manifest(finished[0] / "step-000000002").metadata)
+    assert described["architectures"] == ["LlamaForCausalLM"]
     assert transformers.AutoConfig.from_pretrained(finished[0] / "model").architectures == [
         "LlamaForCausalLM"
     ]

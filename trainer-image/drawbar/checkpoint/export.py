@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
-from drawbar import durable, lookups
+from drawbar import alive, durable, lookups
 from drawbar.checkpoint.boxes import Box, boxes_of_range
 from drawbar.checkpoint.destinations import make_durably
 from drawbar.checkpoint.errors import StateMismatch, malformed, storage_errors
@@ -81,10 +81,16 @@ def export(
     config = saved_config(manifest.metadata) if config is None else config
     if config is None:
         raise StateMismatch(f"{checkpoint} does not say which model it holds: give the model's config.json")
+    publisher = None
+    if published:
+        from drawbar.checkpoint.published import Publisher  # nothing else here needs transformers
+
+        publisher = Publisher(config)
+        config = publisher.config
     weights = _weights(manifest, key, dtype, keep_ties=config.get("tie_word_embeddings") is not False)
     config = {name: value for name, value in config.items() if name != "torch_dtype"}
     config["dtype"] = next((weight.dtype for weight in weights if weight.dtype in FLOATS), "float32")
-    entries = _as_published(weights, config) if published else weights
+    entries = _as_published(weights, publisher) if publisher else weights
     files = saved_files(manifest.metadata) | {CONFIG: _json(config)}
 
     reader = Reader(Router(), Path(checkpoint), manifest)
@@ -129,10 +135,8 @@ def _weights(manifest: Manifest, key: str, dtype: str | None, keep_ties: bool) -
     return weights
 
 
-def _as_published(weights: list[_Weight], config: Mapping[str, Any]) -> Sequence[_Entry]:
-    from drawbar.checkpoint.published import Publisher  # nothing else here needs transformers
-
-    publisher, by_key = Publisher(config), {weight.key: weight for weight in weights}
+def _as_published(weights: list[_Weight], publisher: "Publisher") -> Sequence[_Entry]:
+    by_key = {weight.key: weight for weight in weights}
     entries: list[_Entry] = []
     for each in publisher.plan({w.key: (w.shape, w.dtype) for w in weights}):
         sources = [by_key[key] for key in each.sources]
@@ -163,7 +167,7 @@ def _shards(weights: Sequence[_Entry], shard_bytes: int) -> dict[str, list[_Entr
 
 class _ShardWriter:
     def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+        self._reader, self._limit = reader, _slab_bytes(reader.manifest.world_size)
         # One layer's. It outlives a shard, since a layer of experts may fill several.
         self._converted: dict[str, torch.Tensor] = {}
 
@@ -175,21 +179,26 @@ class _ShardWriter:
                 file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def _parts(self, weights: list[_Entry]) -> Iterator[torch.Tensor]:
-        limit = _slab_bytes(self._reader.manifest.world_size)
         for kind, run in itertools.groupby(weights, type):
             if kind is _Converted:
                 yield from map(self._convert, cast("Iterator[_Converted]", run))
             else:
-                for slab in _slabs(cast("list[_Weight]", list(run)), limit):
+                for slab in _slabs(cast("list[_Weight]", list(run)), self._limit):
                     yield from self._read(slab)
 
     def _convert(self, weight: _Converted) -> torch.Tensor:
         if weight.key not in self._converted:
             self._converted.clear()
-            whole = self._read([(each, Box.whole(each.shape)) for each in weight.sources])
-            sources = {each.key: tensor for each, tensor in zip(weight.sources, whole, strict=True)}
-            self._converted = weight.publisher.convert(sources)
+            self._converted = weight.publisher.convert(self._read_whole(weight.sources))
         return self._converted.pop(weight.key)
+
+    def _read_whole(self, weights: list[_Weight]) -> dict[str, torch.Tensor]:
+        whole = {w.key: torch.empty(w.shape, dtype=TORCH_DTYPES[w.dtype], device="cpu") for w in weights}
+        for slab in _slabs(weights, self._limit):
+            for (weight, box), part in zip(slab, self._read(slab), strict=True):
+                whole[weight.key][box.slices()] = part
+            alive()  # the output does not grow meanwhile, and a layer may be tens of GiB
+        return whole
 
     def _read(self, slab: list[tuple[_Weight, Box]]) -> Iterator[torch.Tensor]:
         requests = [

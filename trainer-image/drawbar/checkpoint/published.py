@@ -1,6 +1,7 @@
 """The names and shapes under which a model is published, where transformers runs it under others."""
 
 import collections
+import copy
 import json
 import re
 import tempfile
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from drawbar.checkpoint.errors import StateMismatch
@@ -32,10 +33,12 @@ class Publisher:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         try:
-            self._model = _build_on_meta(config)
+            parsed = _parse(config)
+            self._model = _build_on_meta(parsed)
         except Exception as error:  # transformers refuses a config with errors of many kinds
             cause = str(error).strip().partition("\n")[0][:200]
             raise StateMismatch(f"the config gives no causal language model: {cause}") from error
+        self.config: dict[str, Any] = json.loads(config_as_built(self._model, parsed).to_json_string())
 
     def plan(self, weights: Mapping[str, tuple[tuple[int, ...], str]]) -> Iterator[Published]:
         """From each weight's shape and dtype. Those with the same sources come together."""
@@ -62,14 +65,25 @@ class Publisher:
         return converted
 
 
-def _build_on_meta(config: Mapping[str, Any]) -> Any:
+def config_as_built(model: Any, config: Any) -> Any:
+    """Servers pick their class by `architectures`. Of some multimodal models, only the text part is built."""
+    # A text part that transformers cannot build by itself keeps the config around it.
+    built = copy.deepcopy(model.config if type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING else config)
+    built.architectures = [type(model).__name__]
+    return built
+
+
+def _parse(config: Mapping[str, Any]) -> Any:
     # Through a file, as only that way decodes what config.json has for an infinite number.
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(dict(config)))
-        parsed = AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+        return AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+
+
+def _build_on_meta(config: Any) -> Any:
     # Left to the config, the attention could be a kernel that transformers fetches and runs.
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(parsed, attn_implementation="eager", trust_remote_code=False)
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager", trust_remote_code=False)
 
 
 def _kind(tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:

@@ -105,6 +105,8 @@ def check_config(config: Any, corpus: Corpus, sequence_length: int) -> None:
 def _sees_ahead(config: Any) -> bool:
     """Such a model trains without an error, to a loss near 0, and learns nothing."""
     kind, text = config.model_type, config.get_text_config()
+    if kind == "xlm":
+        return not text.causal
     encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind == "bert-generation"
     return (
         (encoder and not getattr(text, "is_decoder", False))

@@ -7,7 +7,6 @@ from typing import Any
 
 import drawbar
 from drawbar import FatalError
-from drawbar.checkpoint.model_files import saved_config
 from drawbar.train import hub
 from drawbar.train.batches import Batches, prefetched
 from drawbar.train.cache import cache_root
@@ -54,7 +53,7 @@ def train(spec: Train) -> None:
             if done % spec.validation.every_steps == 0 or done == spec.steps:
                 _validate(run, learner, batches, done)
     if ranks.rank == 0:
-        write_output(run, spec, saved_config(metadata))
+        write_output(run, spec)
 
 
 def _check_same_data(ranks: Ranks, digest: int) -> None:

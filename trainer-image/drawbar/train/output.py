@@ -3,7 +3,7 @@
 import logging
 import re
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from drawbar import FatalError, activity, durable, lookups
 from drawbar.checkpoint.export import export
@@ -23,7 +23,7 @@ def check_output(spec: Train) -> None:
         raise FatalError("BadSpec", f"train.output: Drawbar itself uses the name {first} in the job's folder")
 
 
-def write_output(run: "Run", spec: Train, config: dict[str, Any] | None = None) -> None:
+def write_output(run: "Run", spec: Train) -> None:
     """On rank 0, once the run has ended."""
     saver = run._boundary.saver
     if saver is None:
@@ -35,7 +35,7 @@ def write_output(run: "Run", spec: Train, config: dict[str, Any] | None = None) 
     last = last if last.exists() else run.resumed_from or last
     written = staging.begin(run.completed)
     with activity("writing the model", watch=lambda: size_of([written.parent])):
-        export(last, written, config=config, published=True)
+        export(last, written, published=True)
     publish(staging, written, staging.folder / spec.output)
     log.info("the model is in %s", staging.folder / spec.output)
 

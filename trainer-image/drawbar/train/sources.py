@@ -1,6 +1,5 @@
 """What a job trains with, fetched and checked: the tokens, the model's config, and its description."""
 
-import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import transformers
 
 from drawbar.checkpoint.export import describe_model
+from drawbar.checkpoint.published import config_as_built
 from drawbar.train import hub
 from drawbar.train.cache import made_once, stamps
 from drawbar.train.config import blaming_the_model, check_config, new_config, pretrained_config
@@ -40,7 +40,8 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
             generation = None
             if folder and (folder / "generation_config.json").exists():
                 generation = transformers.GenerationConfig.from_pretrained(folder)
-            description = describe_model(_as_trained(config), load_tokenizer(tokenizer), generation)
+            trained = config_as_built(build_skeleton(config), config)
+            description = describe_model(trained, load_tokenizer(tokenizer), generation)
         (out / "description.json").write_text(json.dumps(description))
 
     key = [model.to_json(), folder and stamps(sorted(folder.glob("*.json"))), corpus.folder.name]
@@ -48,10 +49,3 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
         cache, "model-description", [*key, transformers.__version__], "reading the model", describe
     )
     return Sources(corpus, config, json.loads((described / "description.json").read_text()))
-
-
-def _as_trained(config: Any) -> Any:
-    """Servers pick their class by `architectures`. Of some multimodal models, only the text part is built."""
-    model = build_skeleton(copy.deepcopy(config))
-    model.config.architectures = [type(model).__name__]
-    return model.config
