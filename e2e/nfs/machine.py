@@ -33,7 +33,8 @@ def run_in_guest(command: Sequence[str]) -> int:
         _pack(ramdisk, programs, _modules(programs, kernel, image), _script(command, programs))
         qemu = [
             *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
-            *("-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "4G"),
+            # One CPU: with two, QEMU 7.2 can keep running code that the kernel has since patched, and hang.
+            *("-accel", "tcg", "-cpu", "Nehalem", "-smp", "1", "-m", "4G"),
             *(part for file in _FIRMWARE for part in ("-L", str(debian_file(programs, file).parent))),
             *("-kernel", str(image), "-initrd", str(ramdisk)),
             *("-append", "console=ttyS0 loglevel=1 panic=-1 mitigations=off no_timer_check"),
