@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from drawbar.checkpoint.errors import StateMismatch
 from drawbar.checkpoint.tensors import TORCH_DTYPES
+from drawbar.checkpoint.values import dtype_name
 
 # No conversion joins the weights of two layers.
 _LAYER = re.compile(r".*?\.\d+\.|")
@@ -87,4 +88,4 @@ def _build_on_meta(config: Any) -> Any:
 
 
 def _kind(tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:
-    return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+    return tuple(tensor.shape), dtype_name(tensor.dtype)
