@@ -7,9 +7,11 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
 
 from drawbar import FatalError
 from drawbar.train.corpus import load_corpus
+from drawbar.train.ranks import Ranks
 from drawbar_api.train import Train
 from tests.ranks import preload
 
@@ -34,6 +36,10 @@ MIXTRAL = LLAMA | {
     "num_key_value_heads": 2,
     "num_local_experts": 4,
 }
+GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64}
+# transformers does not name its layers' class.
+BIOGPT = LLAMA | {"model_type": "biogpt", "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ALONE = Ranks(0, 1, 1, torch.device("cpu"))
 PROSE = topics["specialnames"]
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
@@ -68,6 +74,11 @@ def jsonl(rows):
 
 def chat(*turns):
     return {"messages": [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]}
+
+
+def whole_weights(model):
+    state = model.state_dict()
+    return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in state.items()}
 
 
 def fatal(reason, function, *args, **keywords):

@@ -1,24 +1,23 @@
 """Building, initializing and stepping a model on real ranks, without a `Run`."""
 
 import dataclasses
-import re
-from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
-from torch.distributed.tensor import DTensor
 
 from drawbar.train.batches import Batches
-from drawbar.train.config import check_config, new_config, pretrained_config
+from drawbar.train.config import check_config, new_config
 from drawbar.train.corpus import load_corpus
 from drawbar.train.learner import build_learner
-from drawbar.train.ranks import Ranks, find_ranks
-from drawbar.train.skeleton import build_skeleton
-from drawbar.train.weights import load_pretrained, randomize
+from drawbar.train.ranks import find_ranks
+from drawbar.train.skeleton import build_skeleton, separable_blocks
+from drawbar.train.weights import randomize
 from tests.ranks import run_ranks
 from tests.train.support import (
+    ALONE,
+    BIOGPT,
+    GPT2,
     LLAMA,
     MIXTRAL,
     cache_beside,
@@ -26,28 +25,30 @@ from tests.train.support import (
     corpus_of,
     fatal,
     jsonl,
-    save_pretrained,
     train_spec,
+    whole_weights,
     written,
 )
 
-GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64}
-# transformers does not name its layers' class.
-BIOGPT = LLAMA | {"model_type": "biogpt", "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 # Its activation's two scalars get their values in the constructor alone.
 APERTUS = LLAMA | {"model_type": "apertus"}
 XLM = {"model_type": "xlm", "emb_dim": 16, "n_layers": 1, "n_heads": 2, "pad_token_id": 0}
-ALONE = Ranks(0, 1, 1, torch.device("cpu"))
+# Its second and fourth layers use one attention block.
+ZAMBA2 = LLAMA | {
+    "model_type": "zamba2",
+    "num_hidden_layers": 4,
+    "layers_block_type": ["mamba", "hybrid"] * 2,
+    "mamba_d_state": 4,
+    "n_mamba_heads": 2,
+    "chunk_size": 8,
+}
+# Its embedding is a block, and is tied to the head.
+BERT = BIOGPT | {"model_type": "bert", "is_decoder": True}
 
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
     return corpus_of(written(tmp_path_factory.mktemp("text") / "a.txt", "some text " * 50))
-
-
-def whole_weights(model):
-    state = model.state_dict()
-    return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in state.items()}
 
 
 def _learn(spec, cache, ranks):
@@ -96,6 +97,23 @@ def test_the_same_global_batch_gives_the_same_loss_on_any_ranks(talk, world_size
             first, losses = alone[spec.global_batch]
             torch.testing.assert_close(their_first, first, rtol=0, atol=0)
             assert their_losses == pytest.approx(losses, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings", [MIXTRAL | {"num_local_experts": 3}, ZAMBA2, BERT], ids=lambda s: s["model_type"]
+)
+def test_stacked_and_shared_weights_learn_sharded_as_they_do_whole(talk, settings):
+    specs = [talk_spec(talk, model={"config": settings}, sharding=mode) for mode in ("Full", "Hybrid")]
+    first, losses = _learn(specs[0], cache_beside(talk), ALONE)
+    for their_first, their_losses in run_ranks(4, _learn_each, specs, cache_beside(talk))[-1]:
+        torch.testing.assert_close(their_first, first, rtol=0, atol=0)
+        assert their_losses == pytest.approx(losses, rel=1e-4)
+
+
+def test_what_a_block_does_not_share_is_still_sharded_by_itself(corpus):
+    model = build_skeleton(new_config(ZAMBA2, corpus))
+    first, second, third, fourth = model.model.layers
+    assert list(separable_blocks(model)) == [first, second.mamba_decoder, third, fourth.mamba_decoder]
 
 
 def test_the_step_is_that_of_a_plain_loop_over_the_models_own_loss(talk):
@@ -191,70 +209,6 @@ def test_a_tied_weight_is_drawn_as_an_embedding_and_not_as_a_head(corpus):
     randomize(model, 0)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert [row for row, values in enumerate(model.lm_head.weight) if not values.any()] == [5]
-
-
-def _load(folder, sharding="Full", ranks=None):
-    model = build_skeleton(pretrained_config(folder))
-    build_learner(model, train_spec(sharding=sharding), ranks or find_ranks())
-    load_pretrained(model, folder, cache_beside(folder))
-    return model
-
-
-def _load_each(folders):
-    return [whole_weights(_load(folder, mode)) for folder in folders for mode in ("Full", "Replicate")]
-
-
-def test_pretrained_weights_arrive_as_transformers_reads_them(tmp_path):
-    folders = [
-        save_pretrained(tmp_path / "in-parts", LLAMA, torch.bfloat16, max_shard_size="10KB"),
-        save_pretrained(tmp_path / "experts", MIXTRAL),
-        save_pretrained(tmp_path / "no-prefix", GPT2),
-    ]
-    path = folders[-1] / "model.safetensors"
-    stored = safetensors.torch.load(path.read_bytes())
-    safetensors.torch.save_file({k.removeprefix("transformer."): v for k, v in stored.items()}, path)
-    loaded = run_ranks(3, _load_each, folders)[-1]
-    for index, weights in enumerate(loaded):
-        reference = transformers.AutoModelForCausalLM.from_pretrained(
-            folders[index // 2], dtype=torch.float32
-        )
-        torch.testing.assert_close(weights, reference.state_dict(), rtol=0, atol=0)
-    assert len(list(tmp_path.glob(".cache/weights-*/"))) == 1  # the experts alone need converting
-
-
-def _memory(name):
-    return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-def _growth_while_building(folder, pretrained):
-    before = _memory("VmRSS")
-    model = build_skeleton(pretrained_config(folder))
-    build_learner(model, train_spec(sharding="Full"), find_ranks())
-    load_pretrained(model, folder, folder) if pretrained else randomize(model, 0)
-    return _memory("VmHWM") - before
-
-
-@pytest.mark.parametrize("settings", [LLAMA, BIOGPT], ids=lambda s: s["model_type"])
-def test_no_rank_holds_the_whole_of_a_sharded_model(tmp_path, settings):
-    large = settings | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32}
-    size = (save_pretrained(tmp_path, large) / "model.safetensors").stat().st_size
-    for pretrained in (True, False):
-        assert max(run_ranks(4, _growth_while_building, tmp_path, pretrained)) < 0.75 * size
-
-
-def test_missing_misshapen_and_damaged_weights_are_refused(tmp_path):
-    folder = save_pretrained(tmp_path / "model", LLAMA)
-    path = folder / "model.safetensors"
-    stored = safetensors.torch.load(path.read_bytes())
-    safetensors.torch.save_file(stored | {"lm_head.weight": torch.zeros(3, 3)}, path)
-    fatal("BadModel", _load, folder, ranks=ALONE)
-    del stored["model.norm.weight"]
-    safetensors.torch.save_file(stored, path)
-    assert "model.norm.weight" in fatal("BadModel", _load, folder, ranks=ALONE)
-    path.write_bytes(path.read_bytes()[:-100])
-    fatal("BadModel", _load, folder, ranks=ALONE)
-    path.rename(folder / "pytorch_model.bin")
-    assert "never from pickles" in fatal("BadModel", _load, folder, ranks=ALONE)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
+import math
+
 import pytest
 
-from drawbar.train.sharding import choose_sharding
+from drawbar.train.sharding import choose_sharding, padding, shard_dimension
 from tests.train.support import fatal
 
 GIB, BILLION = 2**30, 10**9
@@ -29,3 +31,31 @@ def test_a_model_that_cannot_fit_is_refused_with_advice():
     message = fatal("ModelTooLarge", choose_sharding, "Replicate", 8 * BILLION, 80 * GIB, 8, 8)
     assert "119.2 GiB" in message and "Full" in message
     assert "more ranks" in fatal("ModelTooLarge", choose_sharding, "Auto", 8 * BILLION, 24 * GIB, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "shards", "dimension", "padded"),
+    [
+        ((8, 28672, 4096), 8, 0, 0),
+        ((8, 28672, 4096), 64, 1, 0),
+        ((8, 28672, 4096), 24, 0, 16 * 28672 * 4096),
+        ((8, 7688, 4096), 64, 2, 0),
+        ((60, 2816, 2048), 64, 0, 4 * 2816 * 2048),
+        ((160, 1024, 2048), 64, 1, 0),
+        ((8, 4096), 64, 0, 56 * 4096),
+        ((), 4, 0, 0),
+    ],
+)
+def test_a_stack_is_cut_where_the_ranks_share_it_evenly(shape, shards, dimension, padded):
+    assert (shard_dimension(shape, shards), padding([shape], shards)) == (dimension, padded)
+
+
+def test_padding_counts_against_a_ranks_memory():
+    experts = [(8, 28672, 4096), (8, 4096, 14336)] * 32  # Mixtral 8x7B's
+
+    def choose(world_size):
+        return choose_sharding("Auto", sum(map(math.prod, experts)), 80 * GIB, world_size, 8, experts)
+
+    assert choose(16) == choose(32) == "Full"
+    message = fatal("ModelTooLarge", choose, 24)
+    assert "84.0 GiB" in message and "do not divide evenly among 24 ranks" in message

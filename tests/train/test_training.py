@@ -67,6 +67,18 @@ def test_a_job_goes_on_at_another_size_and_sharding(finished, tmp_path):
     torch.testing.assert_close(output(tmp_path / "job"), output(folder))
 
 
+def test_experts_resume_exactly_and_go_on_when_a_resize_cuts_them_another_way(tmp_path):
+    """Two ranks hold two experts each. Three hold a third of each."""
+    spec = train_spec(model={"config": MIXTRAL}, sharding="Full", steps=6, optimizer={"learningRate": 0.01})
+    calm = run_job(3, spec, tmp_path / "calm")
+    run_job(3, spec, copy_of_step(tmp_path / "calm", 2, tmp_path / "same"))
+    torch.testing.assert_close(output(tmp_path / "same"), output(tmp_path / "calm"), rtol=0, atol=0)
+    run_job(2, spec, copy_of_step(tmp_path / "calm", 2, tmp_path / "fewer"))
+    back = run_job(3, spec, copy_of_step(tmp_path / "fewer", 4, tmp_path / "back"))
+    assert back.validation_loss == pytest.approx(calm.validation_loss, rel=1e-5)
+    torch.testing.assert_close(output(tmp_path / "back"), output(tmp_path / "calm"), rtol=0, atol=1e-4)
+
+
 def test_the_specs_optimizer_settings_win_over_the_restored_ones(finished, tmp_path):
     spec = train_spec(steps=6, optimizer={"learningRate": 1e-20})
     assert run_job(1, spec, copy_of_step(finished[0], 4, tmp_path / "job")).step == 6

@@ -42,7 +42,7 @@ def blaming_the_model() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def blaming_its_shapes() -> Iterator[None]:
+def blaming_its_forward_pass() -> Iterator[None]:
     """Some sizes and dtypes that do not fit show only in a forward pass, where a peer may fail too."""
     try:
         yield

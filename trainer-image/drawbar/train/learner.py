@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from drawbar import alive
 from drawbar.train.batches import IGNORED, Batch, Pass
-from drawbar.train.config import blaming_its_shapes, blaming_the_model
+from drawbar.train.config import blaming_its_forward_pass, blaming_the_model
 from drawbar.train.parallel import accumulating, distribute
 from drawbar.train.ranks import Ranks
 from drawbar.train.schedule import draw, learning_rate
@@ -80,7 +80,7 @@ class Learner:
         """Summed over the tokens: the cross entropy, and the balancing loss of a mixture of experts."""
         device = self._ranks.device
         inputs, targets = (tensor.to(device, non_blocking=True) for tensor in (part.inputs, part.targets))
-        with blaming_its_shapes(), torch.autocast(device.type, torch.bfloat16, enabled=self._autocast):
+        with blaming_its_forward_pass(), torch.autocast(device.type, torch.bfloat16, enabled=self._autocast):
             output = self.model(input_ids=inputs, use_cache=False, return_dict=True)
         summed = nn.functional.cross_entropy(
             output.logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum"
@@ -101,10 +101,11 @@ class Learner:
 
 def build_learner(model: Any, spec: Train, ranks: Ranks) -> Learner:
     """Turns a skeleton into a model that is ready to train, but for the values of its weights."""
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    shapes = [parameter.shape for parameter in model.parameters()]
+    parameters = sum(shape.numel() for shape in shapes)
     on_gpu = ranks.device.type == "cuda"
     memory, has_bf16 = ranks.least(ranks.memory(), int(on_gpu and torch.cuda.is_bf16_supported(False)))
-    sharding = choose_sharding(spec.sharding, parameters, memory, ranks.world_size, ranks.worker_size)
+    sharding = choose_sharding(spec.sharding, parameters, memory, ranks.world_size, ranks.worker_size, shapes)
     precision = spec.precision or ("bf16-mixed" if has_bf16 else "fp32")
     message = "%s with %s parameters, on %d %s ranks: sharding %s, %s"
     log.info(

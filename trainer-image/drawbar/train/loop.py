@@ -12,10 +12,11 @@ from drawbar.train.batches import Batches, prefetched
 from drawbar.train.cache import cache_root
 from drawbar.train.learner import Learner, build_learner
 from drawbar.train.output import check_output, write_output
+from drawbar.train.pretrained import load_pretrained
 from drawbar.train.ranks import Ranks, find_ranks, join
 from drawbar.train.skeleton import build_skeleton
 from drawbar.train.sources import gather_sources
-from drawbar.train.weights import load_pretrained, randomize
+from drawbar.train.weights import randomize
 from drawbar_api.train import Train
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ def _give_first_weights(model: Any, spec: Train, cache: Path) -> None:
     else:
         folder = hub.fetch(spec.model.pretrained, spec.model.revision, hub.WEIGHTS, cache)
         with drawbar.activity("reading the pretrained weights"):
-            load_pretrained(model, folder, cache)
+            load_pretrained(model, folder)
 
 
 def _validate(run: "drawbar.Run", learner: Learner, batches: Batches, done: int) -> None:

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from drawbar.train.ranks import Ranks
-from drawbar.train.sharding import Sharding
-from drawbar.train.skeleton import allocate, blocks
+from drawbar.train.sharding import Sharding, shard_dimension
+from drawbar.train.skeleton import allocate, separable_blocks
 
 
 def distribute(model: Any, sharding: Sharding, ranks: Ranks, bf16: bool) -> nn.Module:
@@ -45,9 +46,13 @@ def _shard(model: nn.Module, sharding: Sharding, ranks: Ranks, bf16: bool) -> nn
         layout = {"replicate": ranks.world_size // ranks.worker_size, "shard": ranks.worker_size}
     mesh = init_device_mesh(ranks.device.type, tuple(layout.values()), mesh_dim_names=tuple(layout))
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy()
-    for unit in [*blocks(model), model]:
+
+    def cut(parameter: nn.Parameter) -> Shard:
+        return Shard(shard_dimension(parameter.shape, layout["shard"]))
+
+    for unit in [*separable_blocks(model), model]:
         allocate(unit, ranks.device)
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
+        fully_shard(unit, mesh=mesh, mp_policy=policy, shard_placement_fn=cut)
     return model
 
 

@@ -1,6 +1,7 @@
 """A model whose weights take no memory yet, and gets it one block at a time."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,14 +24,30 @@ def build_skeleton(config: Any, real_scalars: bool = False) -> Any:
 
 
 def blocks(model: Any) -> list[nn.Module]:
-    """The model's repeated layers: the units of sharding, of compilation and of initialization."""
-    names = set(model._no_split_modules or ())
+    """The model's repeated layers: the units of compilation and of initialization."""
+    return list(_named_layers(model, model)) or list(_listed_layers(model))
 
-    def outermost(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            yield from [child] if type(child).__name__ in names else outermost(child)
 
-    return list(outermost(model)) or list(_listed_layers(model))
+def separable_blocks(model: Any) -> Iterator[nn.Module]:
+    """The units of sharding. A weight that several blocks use is left to the model, which holds them all."""
+    uses = _uses(model)
+
+    def separable(layers: Iterable[nn.Module]) -> Iterator[nn.Module]:
+        for layer in layers:
+            alone = all(uses[weight] == count for weight, count in _uses(layer).items())
+            yield from [layer] if alone else separable(_named_layers(layer, model))
+
+    return separable(blocks(model))
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
+
+
+def _named_layers(module: nn.Module, model: Any) -> Iterator[nn.Module]:
+    for child in module.children():
+        named = type(child).__name__ in (model._no_split_modules or ())
+        yield from [child] if named else _named_layers(child, model)
 
 
 def _listed_layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,22 +1,16 @@
-"""Gives a model its first weights. No rank ever holds more than its shard and one whole block."""
+"""Gives a new model its first weights. No rank ever holds more than its shard and one whole block."""
 
-import contextlib
-import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import nn
-from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from drawbar import alive
-from drawbar.train.cache import made_once, stamps
-from drawbar.train.config import bad_model, blaming_the_model
+from drawbar.checkpoint.tensors import Local, Locator
+from drawbar.train.config import bad_model
 from drawbar.train.schedule import draw
 from drawbar.train.skeleton import blocks, build_skeleton
 
@@ -24,7 +18,7 @@ from drawbar.train.skeleton import blocks, build_skeleton
 @torch.no_grad()
 def randomize(model: Any, seed: int) -> None:
     """The model's own initialization, run on the CPU by every rank alike, whatever the sharding."""
-    targets = dict(model.named_parameters())
+    targets, locate = dict(model.named_parameters()), Locator()
     torch.default_generator.manual_seed(draw(seed, "scalars"))
     # Some activations give their scalars a value only when they are constructed.
     twin = build_skeleton(model.config, real_scalars=True)
@@ -52,7 +46,7 @@ def randomize(model: Any, seed: int) -> None:
             name = names.pop(id(parameter))
             if parameter.sum().isnan():
                 raise bad_model(f"transformers gives {name} no initial value")
-            _copy_shard(targets[name], parameter)
+            copy_shard(locate(targets[name], (name,)), parameter)
             torch.utils.swap_tensors(parameter, nn.Parameter(parameter.to("meta")))
         alive()
 
@@ -72,76 +66,6 @@ def _owners(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, Any]]:
         yield from _owners(child, owner)
 
 
-@torch.no_grad()
-def load_pretrained(model: Any, folder: Path, cache: Path) -> None:
-    files = _weight_files(folder)
-    if _read_shards(model, files):
-        return
-    # Some models are published in another layout than they run in, such as one tensor for each expert.
-    # Only transformers knows the translation, so one rank has it done for all.
-    converted = made_once(
-        cache, "weights", stamps(files), "converting the weights", lambda out: _convert(model, folder, out)
-    )
-    if not _read_shards(model, sorted(converted.iterdir())):
-        raise bad_model(f"the weights in {folder} do not fit its config.json")
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    with blaming_the_model():
-        names = (
-            json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        )
-    files = [folder / name for name in sorted(set(names))]
-    for path in files:
-        if not path.exists():
-            raise bad_model(f"it has no {path.name}. Weights are read from safetensors, never from pickles")
-    return files
-
-
-def _read_shards(model: Any, files: list[Path]) -> bool:
-    """False, with nothing read, unless the files hold every tensor under the model's own names and shapes."""
-    with contextlib.ExitStack() as stack:
-        stored: dict[str, tuple[Path, str, list[int]]] = {}
-        for path in files:
-            with blaming_the_model():
-                file = stack.enter_context(safe_open(path, "pt"))
-            stored |= {name: (path, name, file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    state = model.state_dict(keep_vars=True)
-    # By identity, since a tied weight is stored under only one of its names.
-    sources: dict[int, tuple[torch.Tensor, Path, str]] = {}
-    for name, tensor in state.items():
-        source = stored.get(name) or stored.get(name.removeprefix(f"{model.base_model_prefix}."))
-        if source and source[2] == list(tensor.shape):
-            sources.setdefault(id(tensor), (tensor, *source[:2]))
-    if any(id(tensor) not in sources for tensor in state.values()):
-        return False
-    for tensor, path, name in sources.values():
-        # Mapped anew for each tensor, or the pages read would stay counted against this process.
-        with safe_open(path, "pt") as file:
-            _copy_shard(tensor, file.get_slice(name))
-        alive()
-    return True
-
-
-def _convert(model: Any, folder: Path, out: Path) -> None:
-    with blaming_the_model():
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, config=model.config, dtype="auto", use_safetensors=True, output_loading_info=True
-        )
-    whole, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise bad_model(f"the weights in {folder} lack {len(missing)} tensors, such as {missing[0]}")
-    for index, (name, tensor) in enumerate(whole.state_dict().items()):
-        save_file({name: tensor.contiguous()}, out / f"{index}.safetensors")
-
-
-def _copy_shard(target: torch.Tensor, whole: Any) -> None:
-    """FSDP2 cuts the first dimension as `torch.chunk` does, over the last dimension of its mesh."""
-    if isinstance(target, DTensor):
-        mesh, local = target.device_mesh, target.to_local()
-        start = mesh.get_local_rank(mesh.ndim - 1) * math.ceil(len(target) / mesh.size(mesh.ndim - 1))
-        if len(local):
-            local.copy_(whole[start : start + len(local)])
-    else:
-        target.copy_(whole[...])
+def copy_shard(local: Local, whole: torch.Tensor) -> None:
+    if local.box.volume:
+        local.tensor.copy_(whole[local.box.slices()])

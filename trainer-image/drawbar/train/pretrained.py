@@ -1,0 +1,96 @@
+"""Reads pretrained weights into a model that may be sharded. Each rank reads its own part."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from drawbar import alive
+from drawbar.checkpoint.boxes import Box, Shape
+from drawbar.checkpoint.tensors import Local, Locator
+from drawbar.train.config import bad_model, blaming_the_model
+from drawbar.train.translation import Piece, translate
+from drawbar.train.weights import copy_shard
+
+log = logging.getLogger(__name__)
+
+
+class _Files:
+    def __init__(self, folder: Path) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self._paths: dict[str, Path] = {}
+        for path in _weight_files(folder):
+            with blaming_the_model(), safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    self.shapes[key], self._paths[key] = tuple(file.get_slice(key).get_shape()), path
+            alive()
+
+    def read(self, key: str, box: Box | None = None) -> torch.Tensor:
+        # Mapped anew for each tensor, or the pages read would stay counted against this process.
+        with safe_open(self._paths[key], "pt") as file:
+            tensor: torch.Tensor = file.get_slice(key)[(box and box.slices()) or ...]
+        alive()
+        return tensor
+
+
+@torch.no_grad()
+def load_pretrained(model: Any, folder: Path) -> None:
+    files = _Files(folder)
+    translation = translate(model, files.shapes)
+    state, locate = model.state_dict(keep_vars=True), Locator()
+    first_names: dict[int, str] = {}
+    for name in filter(translation.pieces.__contains__, state):
+        local, first = locate(state[name], (name,)), first_names.setdefault(id(state[name]), name)
+        for piece in translation.pieces[name]:
+            if first == name:
+                _fill(local, piece, files)
+            elif _differs(local, piece, files):
+                log.warning(
+                    "config.json ties %s to %s, but the files give it other values, which are not used. "
+                    "To keep them, set tie_word_embeddings to false",
+                    name,
+                    first,
+                )
+    for conversion in translation.conversions:
+        for name, whole in conversion.run(files.read).items():
+            if name in state:
+                copy_shard(locate(state[name], (name,)), whole)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    with blaming_the_model():
+        names = (
+            json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        )
+    files = [folder / name for name in sorted(set(names))]
+    for path in files:
+        if not path.exists():
+            raise bad_model(f"it has no {path.name}. Weights are read from safetensors, never from pickles")
+    return files
+
+
+def _fill(local: Local, piece: Piece, files: _Files) -> None:
+    if shared := _shared(local, piece, files):
+        held, stored = shared
+        held.copy_(stored)
+
+
+def _differs(local: Local, piece: Piece, files: _Files) -> bool:
+    if shared := _shared(local, piece, files):
+        held, stored = shared
+        return not torch.equal(held, stored.to(held))
+    return False
+
+
+def _shared(local: Local, piece: Piece, files: _Files) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The elements of the piece that are this rank's: in its memory, and in the file."""
+    if (box := local.box.overlap(piece.box)) is None:
+        return None
+    start, size = box.within(piece.box)
+    stacked = len(size) - len(files.shapes[piece.key])
+    stored = files.read(piece.key, Box(start[stacked:], size[stacked:]))
+    return local.tensor[box.within(local.box).slices()], stored.reshape(size)
