@@ -120,6 +120,13 @@ def test_a_manifest_cannot_make_the_export_write_elsewhere_or_without_bound(tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["c"]
 
 
+@pytest.mark.parametrize("name", ["modeling.py", ".hidden", "two words.json"])
+def test_a_file_that_an_export_would_refuse_is_not_described(tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=name):
+        describe_model(transformers.LlamaConfig(), other_files=[tmp_path / name])
+
+
 def tensors_in(folder):
     return frozen(
         dict(sorted(pair for path in folder.glob("*.safetensors") for pair in load_file(path).items()))
@@ -150,26 +157,34 @@ def test_a_published_export_holds_what_save_pretrained_writes(tmp_path, settings
     assert frozen(from_pretrained(tmp_path / "out").state_dict()) == frozen(model.state_dict())
 
 
-def test_sharded_experts_are_converted_once_and_a_layer_at_a_time(tmp_path, monkeypatch):
-    model = new_model(CONFIGS["mixtral"])
+def converted_while_publishing(model, tmp_path, monkeypatch):
+    """The weights that each conversion took whole, in an export of a sharded checkpoint in tiny slabs."""
     run_ranks(3, save_sharded, model.state_dict(), tmp_path / "c", describe_model(model.config))
     convert, read = Publisher.convert, []
 
     def watched(self, tensors):
-        read.append([key for key, tensor in tensors.items() if not tensor.is_meta])
+        read.append(sorted(key for key, tensor in tensors.items() if not tensor.is_meta))
         return convert(self, tensors)
 
     monkeypatch.setattr(Publisher, "convert", watched)
     monkeypatch.setattr(exporting, "_SLAB", 1000)
-    monkeypatch.setattr(exporting, "alive", alive := mock.Mock())
     export(tmp_path / "c", tmp_path / "out", published=True, shard_bytes=2000)
-    assert [sorted(keys) for keys in read if keys] == [
-        [f"model.layers.{layer}.mlp.experts.{name}" for name in ("down_proj", "gate_up_proj")]
-        for layer in (0, 1)
-    ]
-    assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
-    experts = sum(weight.nbytes for name, weight in model.named_parameters() if "experts" in name)
-    assert alive.call_count >= experts / 1000
+    model.save_pretrained(tmp_path / "theirs")
+    assert tensors_in(tmp_path / "out") == tensors_in(tmp_path / "theirs")
+    return [keys for keys in read if keys]
+
+
+def test_experts_are_published_in_slabs_and_no_stack_is_held_whole(tmp_path, monkeypatch):
+    assert converted_while_publishing(new_model(CONFIGS["mixtral"]), tmp_path, monkeypatch) == []
+
+
+def test_other_weights_beside_the_experts_are_converted_once_and_a_layer_at_a_time(tmp_path, monkeypatch):
+    experts = {"num_experts": 3, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "n_group": 1}
+    model = new_model({"model_type": "sarvam_moe", **LLAMA, **experts, "head_dim": 8, "pad_token_id": 0})
+    monkeypatch.setattr(exporting, "alive", alive := mock.Mock())
+    attention = [[f"model.layers.{n}.self_attn.{each}_proj.weight" for each in "kqv"] for n in (0, 1)]
+    assert converted_while_publishing(model, tmp_path, monkeypatch) == attention
+    assert alive.call_count >= sum(model.get_parameter(name).nbytes for name in attention[0]) * 2 / 1000
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,9 @@ class Box(NamedTuple):
         """This box, measured from the corner of `outer`."""
         return Box(tuple(a - b for a, b in zip(self.start, outer.start, strict=True)), self.size)
 
+    def moved_by(self, offsets: Shape) -> "Box":
+        return Box(tuple(a + b for a, b in zip(self.start, offsets, strict=True)), self.size)
+
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(*self, strict=True))
 

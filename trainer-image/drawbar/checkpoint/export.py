@@ -39,10 +39,8 @@ class _Weight(NamedTuple):
     name: str  # in the checkpoint
     record: TensorRecord
     dtype: str
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.record.shape
+    shape: tuple[int, ...]
+    part: Box  # of the record: all of it, or one expert's
 
 
 class _Converted(NamedTuple):
@@ -129,7 +127,8 @@ def _weights(manifest: Manifest, key: str, dtype: str | None, keep_ties: bool) -
                 seen.add(stored.name)
                 record = manifest.tensors[stored.name]
                 converted = dtype if dtype and record.dtype in (*FLOATS, "float64") else record.dtype
-                weights.append(_Weight(str(name), stored.name, record, converted))
+                whole = Box.whole(record.shape)
+                weights.append(_Weight(str(name), stored.name, record, converted, record.shape, whole))
     if not weights:
         raise StateMismatch(f"no weights were saved under the key {key!r}; the keys are {manifest.keys}")
     return weights
@@ -140,8 +139,8 @@ def _as_published(weights: list[_Weight], publisher: "Publisher") -> Sequence[_E
     entries: list[_Entry] = []
     for each in publisher.plan({w.key: (w.shape, w.dtype) for w in weights}):
         sources = [by_key[key] for key in each.sources]
-        if each.only_renamed:
-            entries.append(sources[0]._replace(key=each.key))
+        if each.part is not None:
+            entries.append(sources[0]._replace(key=each.key, shape=each.shape, part=each.part))
         else:
             entries.append(_Converted(each.key, each.shape, each.dtype, sources, publisher))
     return entries
@@ -168,7 +167,7 @@ def _shards(weights: Sequence[_Entry], shard_bytes: int) -> dict[str, list[_Entr
 class _ShardWriter:
     def __init__(self, reader: Reader) -> None:
         self._reader, self._limit = reader, _slab_bytes(reader.manifest.world_size)
-        # One layer's. It outlives a shard, since a layer of experts may fill several.
+        # One layer's. It outlives a shard, since a layer may fill several.
         self._converted: dict[str, torch.Tensor] = {}
 
     def write(self, path: Path, weights: list[_Entry]) -> None:
@@ -197,7 +196,7 @@ class _ShardWriter:
         for slab in _slabs(weights, self._limit):
             for (weight, box), part in zip(slab, self._read(slab), strict=True):
                 whole[weight.key][box.slices()] = part
-            alive()  # the output does not grow meanwhile, and a layer may be tens of GiB
+            alive()  # the output does not grow meanwhile
         return whole
 
     def _read(self, slab: list[tuple[_Weight, Box]]) -> Iterator[torch.Tensor]:
@@ -222,13 +221,13 @@ def _slabs(weights: list[_Weight], limit: int) -> Iterator[list[tuple[_Weight, B
     slab: list[tuple[_Weight, Box]] = []
     used = 0
     for weight in weights:
-        shape, itemsize = weight.record.shape, DTYPES[weight.record.dtype].itemsize
+        (corner, shape), itemsize = weight.part, DTYPES[weight.record.dtype].itemsize
         count, step = math.prod(shape), limit // itemsize
         for low in range(0, count, step):
             high = min(count, low + step)
             if used + (high - low) * itemsize > limit:
                 yield slab
                 slab, used = [], 0
-            slab += [(weight, box) for box in boxes_of_range(shape, low, high)]
+            slab += [(weight, box.moved_by(corner)) for box in boxes_of_range(shape, low, high)]
             used += (high - low) * itemsize
     yield slab

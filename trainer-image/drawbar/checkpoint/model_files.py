@@ -2,10 +2,12 @@
 
 import base64
 import json
+import os
 import re
+import shutil
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,22 @@ _FILE_NAME = re.compile(r"(additional_chat_templates/)?\w[\w.-]*")
 _LARGEST_IN_ALL = 512 << 20
 
 
-def describe_model(config: Any, tokenizer: Any = None, generation_config: Any = None) -> dict[str, Any]:
-    """Metadata for a checkpoint, from which `export` makes a complete model folder."""
+def describe_model(
+    config: Any,
+    tokenizer: Any = None,
+    generation_config: Any = None,
+    *,
+    other_files: Iterable[str | os.PathLike[str]] = (),
+) -> dict[str, Any]:
+    """Metadata for a checkpoint, from which `export` makes a complete model folder.
+
+    `other_files`, such as a processor's settings, are copied into that folder under their own names.
+    """
     with tempfile.TemporaryDirectory() as scratch:
+        for path in map(Path, other_files):
+            if not _is_allowed(path.name):
+                raise ValueError(f"{path.name!r} is code, or not a name that a model's file may have")
+            shutil.copyfile(path, Path(scratch, path.name))
         for part in (config, tokenizer):
             if part is not None:
                 part.save_pretrained(scratch)
@@ -45,8 +60,7 @@ def saved_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
     room = _LARGEST_IN_ALL
     with malformed("the saved tokenizer"):
         for name, packed in metadata.get(KEY, {}).get("files", {}).items():
-            # A model folder may hold code, and a checkpoint must not be able to plant any.
-            if not _FILE_NAME.fullmatch(name) or name.endswith(".py"):
+            if not _is_allowed(name):
                 raise Damaged(f"{name!r} is not the name of a tokenizer's file")
             inflater = zlib.decompressobj()
             try:
@@ -57,3 +71,8 @@ def saved_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
             if room < 0 or not inflater.eof:
                 raise Damaged(f"the saved {name} is cut short, or the files exceed {_LARGEST_IN_ALL:,} bytes")
     return files
+
+
+def _is_allowed(name: str) -> bool:
+    """A model folder may hold code, and a checkpoint must not be able to plant any."""
+    return bool(_FILE_NAME.fullmatch(name)) and not name.endswith(".py")

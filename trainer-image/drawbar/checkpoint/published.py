@@ -13,6 +13,8 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
+from drawbar.checkpoint.boxes import Box
+from drawbar.checkpoint.conversions import sort_out
 from drawbar.checkpoint.errors import StateMismatch
 from drawbar.checkpoint.tensors import TORCH_DTYPES
 from drawbar.checkpoint.values import dtype_name
@@ -26,7 +28,7 @@ class Published(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     sources: tuple[str, ...]  # what `convert` needs to make it
-    only_renamed: bool
+    part: Box | None  # of its one source, if it needs no converting
 
 
 class Publisher:
@@ -50,16 +52,32 @@ class Publisher:
                 name = type(self._model).__name__
                 raise StateMismatch(f"the config's {name} has no weight {key} of shape {list(shape)}")
             layers[_LAYER.findall(key)[0]][key] = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta")
-        for layer in layers.values():
-            unused = {id(tensor): key for key, tensor in layer.items()}
-            made = {}
-            for key, tensor in self.convert(layer).items():
-                if source := unused.pop(id(tensor), None):
-                    yield Published(key, *_kind(tensor), (source,), only_renamed=True)
-                else:
-                    made[key] = _kind(tensor)
-            sources = tuple(unused.values())
-            yield from (Published(key, *kind, sources, only_renamed=False) for key, kind in made.items())
+        planned = [each for layer in layers.values() for each in self._plan_layer(layer)]
+        return self._unstacked(planned)
+
+    def _plan_layer(self, layer: dict[str, torch.Tensor]) -> Iterator[Published]:
+        unused = {id(tensor): key for key, tensor in layer.items()}
+        made = {}
+        for key, tensor in self.convert(layer).items():
+            if source := unused.pop(id(tensor), None):
+                yield Published(key, *_kind(tensor), (source,), Box.whole(tensor.shape))
+            else:
+                made[key] = _kind(tensor)
+        sources = tuple(unused.values())
+        yield from (Published(key, *kind, sources, None) for key, kind in made.items())
+
+    def _unstacked(self, planned: list[Published]) -> Iterator[Published]:
+        """An expert is a part of its stack and needs no converting. Stacks are most of such a model."""
+        shapes = {each.key: each.shape for each in planned if each.part is None}
+        conversions = sort_out(self._model, shapes)[1]
+        parts = {key: (each.name, box) for each in conversions for key, box in each.pieces(shapes)}
+        stacks = {name for name, _ in parts.values()}
+        for each in planned:
+            if each.key in parts:
+                stack, box = parts[each.key]
+                yield each._replace(sources=(stack,), part=box)
+            else:
+                yield each._replace(sources=tuple(name for name in each.sources if name not in stacks))
 
     def convert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         converted: dict[str, torch.Tensor] = revert_weight_conversion(self._model, tensors)

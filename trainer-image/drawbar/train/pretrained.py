@@ -10,9 +10,10 @@ from safetensors import safe_open
 
 from drawbar import alive
 from drawbar.checkpoint.boxes import Box, Shape
+from drawbar.checkpoint.conversions import Piece
 from drawbar.checkpoint.tensors import Local, Locator
 from drawbar.train.config import bad_model, blaming_the_model
-from drawbar.train.translation import Piece, translate
+from drawbar.train.translation import translate
 from drawbar.train.weights import copy_shard
 
 log = logging.getLogger(__name__)
