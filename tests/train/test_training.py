@@ -221,7 +221,24 @@ def test_the_text_part_of_a_multimodal_model_loads_by_the_class_that_its_output_
     config = transformers.Llama4Config(text_config=text | {"intermediate_size_mlp": 24}, vision_config=vision)
     whole = transformers.Llama4ForConditionalGeneration(config)
     whole.save_pretrained(save_tokenizer(tmp_path / "start"))
+    written(tmp_path / "start/preprocessor_config.json", "{}")
     out = _tuned_without_change(tmp_path / "start") / "model"
+    assert not (out / "preprocessor_config.json").exists()
     (name,) = transformers.AutoConfig.from_pretrained(out).architectures
     loaded = getattr(transformers, name).from_pretrained(out)
     torch.testing.assert_close(loaded.state_dict(), whole.language_model.state_dict(), rtol=0, atol=1e-12)
+
+
+def test_the_output_keeps_the_processor_and_the_sentencepiece_model(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 400, "num_key_value_heads": 2, "head_dim": 8}
+    config = transformers.Gemma3Config(text_config=text, vision_config=sizes)
+    start = save_tokenizer(tmp_path / "start")
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(start)
+    others = {"preprocessor_config.json": b'{"do_resize": true}', "tokenizer.model": b"\n\xff pieces"}
+    for name, content in others.items():
+        written(start / name, content)
+    out = _tuned_without_change(start) / "model"
+    assert {name: (out / name).read_bytes() for name in others} == others
+    ours, theirs = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (out, start))
+    assert ours.encode(PROSE) == theirs.encode(PROSE)

@@ -17,6 +17,10 @@ from drawbar.train.skeleton import build_skeleton
 from drawbar.train.tokenizer import load_tokenizer
 from drawbar_api.train import Train
 
+# transformers writes neither again. llama.cpp converts from the first; a multimodal model needs the second.
+_SENTENCEPIECE = ["tokenizer.model"]
+_PROCESSOR = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -34,6 +38,7 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
     corpus = load_corpus(spec.data, spec.sequence_length, tokenizer, cache)
     config = config or new_config(model.config or {}, corpus)
     check_config(config, corpus, spec.sequence_length)
+    vocabulary, processor = _present(tokenizer, _SENTENCEPIECE), _present(folder, _PROCESSOR)
 
     def describe(out: Path) -> None:
         with blaming_the_model():
@@ -41,11 +46,15 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
             if folder and (folder / "generation_config.json").exists():
                 generation = transformers.GenerationConfig.from_pretrained(folder)
             trained = config_as_built(build_skeleton(config), config)
-            description = describe_model(trained, load_tokenizer(tokenizer), generation)
+            others = vocabulary + (processor if trained.get_text_config() is not trained else [])
+            description = describe_model(trained, load_tokenizer(tokenizer), generation, other_files=others)
         (out / "description.json").write_text(json.dumps(description))
 
     key = [model.to_json(), folder and stamps(sorted(folder.glob("*.json"))), corpus.folder.name]
-    described = made_once(
-        cache, "model-description", [*key, transformers.__version__], "reading the model", describe
-    )
+    key += [transformers.__version__, stamps(vocabulary + processor)]
+    described = made_once(cache, "model-description", key, "reading the model", describe)
     return Sources(corpus, config, json.loads((described / "description.json").read_text()))
+
+
+def _present(folder: Path | None, names: list[str]) -> list[Path]:
+    return [folder / name for name in names if folder and (folder / name).exists()]
