@@ -59,3 +59,10 @@ def test_padding_counts_against_a_ranks_memory():
     assert choose(16) == choose(32) == "Full"
     message = fatal("ModelTooLarge", choose, 24)
     assert "84.0 GiB" in message and "do not divide evenly among 24 ranks" in message
+
+
+def test_a_power_of_two_is_not_advised_to_a_job_that_has_one():
+    shape = (50257, 768)
+    even_share = math.prod(shape) * 16 // 8
+    message = fatal("ModelTooLarge", choose_sharding, "Full", math.prod(shape), even_share, 8, 8, [shape])
+    assert message.endswith("use more ranks or more memory")

@@ -51,7 +51,7 @@ def choose_sharding(
         advice = "use more ranks or more memory"
         if need(world_size) <= memory:
             advice = "set train.sharding to Full"
-        elif parameters * BYTES_PER_PARAMETER / world_size <= memory:
+        elif world_size.bit_count() > 1 and parameters * BYTES_PER_PARAMETER / world_size <= memory:
             advice = f"its weights do not divide evenly among {world_size} ranks; use a power of two"
         raise FatalError(
             "ModelTooLarge",
