@@ -6,7 +6,7 @@ import torch
 from drawbar.folder import committed_steps
 from drawbar_api import names
 from tests.train.jobs import DROPPING, copy_of_step, output, run_job
-from tests.train.support import LLAMA, PROSE, save_pretrained, train_spec, written
+from tests.train.support import LLAMA, MIXTRAL, PROSE, save_pretrained, train_spec, written
 
 pytestmark = pytest.mark.gpu
 
@@ -37,8 +37,11 @@ def test_each_sharding_resumes_bit_for_bit_in_bf16(tmp_path, sharding, world_siz
     assert (resumed.step, resumed.loss, resumed.validation_loss) == (4, calm.loss, calm.validation_loss)
 
 
-def test_a_job_moves_from_the_cpu_to_two_gpu_ranks_and_back(tmp_path):
-    spec = train_spec(steps=6, sharding="Full", precision="fp32", optimizer={"learningRate": 0.01})
+@pytest.mark.parametrize("config", [LLAMA, MIXTRAL | {"num_local_experts": 3}], ids=["dense", "experts"])
+def test_a_job_moves_from_the_cpu_to_two_gpu_ranks_and_back(tmp_path, config):
+    spec = train_spec(
+        model={"config": config}, steps=6, sharding="Full", precision="fp32", optimizer={"learningRate": 0.01}
+    )
     cpu = run_job(1, spec, tmp_path / "cpu")
     gpu = on_the_gpu(2, spec, copy_of_step(tmp_path / "cpu", 2, tmp_path / "gpu"))
     back = run_job(1, spec, copy_of_step(tmp_path / "gpu", 4, tmp_path / "back"))
