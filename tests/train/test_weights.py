@@ -111,6 +111,16 @@ def test_the_ranks_read_each_element_once_and_about_as_many_each(tmp_path, exper
     assert max(read) < 1.01 * stored / 4
 
 
+def test_a_header_is_not_parsed_again_for_each_expert(tmp_path):
+    def opened(experts):
+        folder = save_pretrained(tmp_path / str(experts), MIXTRAL | {"num_local_experts": experts})
+        with mock.patch.object(pretrained, "safe_open", wraps=pretrained.safe_open) as safe_open:
+            _load(folder, ranks=ALONE)
+        return safe_open.call_count
+
+    assert opened(64) == opened(2) == 2
+
+
 def _memory(name):
     return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 

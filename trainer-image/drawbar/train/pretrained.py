@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,17 @@ from drawbar.train.weights import copy_shard
 
 log = logging.getLogger(__name__)
 
+# Pages that were read count against this process until their file is mapped anew, which parses its whole
+# header. So a file stays mapped until this many bytes were read for each tensor that the header lists.
+_MAPPED_PER_TENSOR = 64 << 10
+
 
 class _Files:
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, Shape] = {}
         self._paths: dict[str, Path] = {}
+        self._mapped: Path | None = None
+        self._room = 0
         for path in _weight_files(folder):
             with blaming_the_model(), safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
@@ -30,9 +37,11 @@ class _Files:
             alive()
 
     def read(self, key: str, box: Box | None = None) -> torch.Tensor:
-        # Mapped anew for each tensor, or the pages read would stay counted against this process.
-        with safe_open(self._paths[key], "pt") as file:
-            tensor: torch.Tensor = file.get_slice(key)[(box and box.slices()) or ...]
+        if self._paths[key] != self._mapped or self._room <= 0:
+            self._mapped, self._file = self._paths[key], safe_open(self._paths[key], "pt")
+            self._room = len(self._file.keys()) * _MAPPED_PER_TENSOR
+        tensor: torch.Tensor = self._file.get_slice(key)[(box and box.slices()) or ...]
+        self._room -= math.prod(self.shapes[key]) * tensor.itemsize  # a few columns touch every page
         alive()
         return tensor
 
