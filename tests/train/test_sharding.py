@@ -58,11 +58,14 @@ def test_padding_counts_against_a_ranks_memory():
 
     assert choose(16) == choose(32) == "Full"
     message = fatal("ModelTooLarge", choose, 24)
-    assert "84.0 GiB" in message and "do not divide evenly among 24 ranks" in message
+    assert "84.0 GiB" in message and message.endswith("among 24 ranks; with sharding Full they fit on 32")
 
 
-def test_a_power_of_two_is_not_advised_to_a_job_that_has_one():
-    shape = (50257, 768)
-    even_share = math.prod(shape) * 16 // 8
-    message = fatal("ModelTooLarge", choose_sharding, "Full", math.prod(shape), even_share, 8, 8, [shape])
-    assert message.endswith("use more ranks or more memory")
+def test_the_size_that_is_advised_fits_and_need_not_be_a_power_of_two():
+    experts = [(32, 2880, 5760), (32, 2880, 2880)] * 24  # gpt-oss-20b's
+
+    def choose(world_size):
+        return choose_sharding("Auto", sum(map(math.prod, experts)), 4 * GIB, world_size, 8, experts)
+
+    assert fatal("ModelTooLarge", choose, 256).endswith("they fit on 240")
+    assert choose(240) == "Full"

@@ -51,8 +51,11 @@ def choose_sharding(
         advice = "use more ranks or more memory"
         if need(world_size) <= memory:
             advice = "set train.sharding to Full"
-        elif world_size.bit_count() > 1 and parameters * BYTES_PER_PARAMETER / world_size <= memory:
-            advice = f"its weights do not divide evenly among {world_size} ranks; use a power of two"
+        elif parameters * BYTES_PER_PARAMETER / world_size <= memory:
+            advice = f"its weights do not divide evenly among {world_size} ranks"
+            fitting = (size for size in _sizes_near(world_size, worker_size) if need(size) <= memory)
+            if size := next(fitting, None):
+                advice += f"; with sharding Full they fit on {size}"
         raise FatalError(
             "ModelTooLarge",
             f"{parameters:,} parameters with their gradients and optimizer state take "
@@ -62,3 +65,9 @@ def choose_sharding(
     if shards[chosen] == 1:
         return "Replicate"
     return "Full" if shards[chosen] == world_size else chosen
+
+
+def _sizes_near(world_size: int, worker_size: int) -> list[int]:
+    """Of whole workers, the nearest first."""
+    sizes = range(worker_size, 2 * world_size + 1, worker_size)
+    return sorted(sizes, key=lambda size: (abs(size - world_size), -size))
