@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from drawbar.checkpoint import Damaged, StateMismatch, StorageError, save
+from drawbar.checkpoint import Damaged, StateMismatch, StorageError, model_files, save
 from drawbar.checkpoint import export as exporting
 from drawbar.checkpoint.export import describe_model, export
 from drawbar.checkpoint.published import Publisher
@@ -120,11 +120,27 @@ def test_a_manifest_cannot_make_the_export_write_elsewhere_or_without_bound(tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["c"]
 
 
-@pytest.mark.parametrize("name", ["modeling.py", ".hidden", "two words.json"])
+@pytest.mark.parametrize(
+    "name", ["modeling.py", ".hidden", "two words.json", "model.safetensors", "model.safetensors.index.json"]
+)
 def test_a_file_that_an_export_would_refuse_is_not_described(tmp_path, name):
     (tmp_path / name).touch()
     with pytest.raises(ValueError, match=name):
         describe_model(transformers.LlamaConfig(), other_files=[tmp_path / name])
+
+
+def test_other_files_may_not_share_a_name_or_exceed_the_limit(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="2 of the files are named 'LICENSE'"):
+        describe_model(transformers.LlamaConfig(), other_files=["a/LICENSE", "b/LICENSE"])
+    (notes := tmp_path / "notes.txt").write_bytes(bytes(1000))
+    monkeypatch.setattr(model_files, "_LARGEST_IN_ALL", 1000)
+    described = describe_model(transformers.LlamaConfig(), other_files=[notes])
+    assert model_files.saved_files(described) == {"notes.txt": bytes(1000)}
+    with pytest.raises(ValueError, match="the limit is 1,000"):
+        describe_model(transformers.LlamaConfig(), None, transformers.GenerationConfig(), other_files=[notes])
+    notes.write_bytes(bytes(1001))
+    with mock.patch("shutil.copyfile", side_effect=AssertionError), pytest.raises(ValueError, match="1,001"):
+        describe_model(transformers.LlamaConfig(), other_files=[notes])
 
 
 def tensors_in(folder):

@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,10 @@ def describe_model(
 
     `other_files`, such as a processor's settings, are copied into that folder under their own names.
     """
+    others = [Path(path) for path in other_files]
+    _check_others(others)
     with tempfile.TemporaryDirectory() as scratch:
-        for path in map(Path, other_files):
-            if not _is_allowed(path.name):
-                raise ValueError(f"{path.name!r} is code, or not a name that a model's file may have")
+        for path in others:
             shutil.copyfile(path, Path(scratch, path.name))
         for part in (config, tokenizer):
             if part is not None:
@@ -46,6 +47,7 @@ def describe_model(
             if path.is_file() and path.suffix != ".py"
         }
     described = json.loads(files.pop("config.json"))
+    _check_total(map(len, files.values()))
     packed = {name: base64.b64encode(zlib.compress(content, 1)).decode() for name, content in files.items()}
     return {KEY: {"config": described, "files": packed}}
 
@@ -73,6 +75,21 @@ def saved_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
     return files
 
 
+def _check_others(paths: list[Path]) -> None:
+    """Now, since the export that would refuse them may come weeks later."""
+    for name, count in Counter(path.name for path in paths).items():
+        if not _is_allowed(name):
+            raise ValueError(f"{name!r} is code, weights, or not a name that a model's file may have")
+        if count > 1:
+            raise ValueError(f"{count} of the files are named {name!r}")
+    _check_total(path.stat().st_size for path in paths)
+
+
+def _check_total(sizes: Iterable[int]) -> None:
+    if (total := sum(sizes)) > _LARGEST_IN_ALL:
+        raise ValueError(f"the model's files take {total:,} bytes, and the limit is {_LARGEST_IN_ALL:,}")
+
+
 def _is_allowed(name: str) -> bool:
-    """A model folder may hold code, and a checkpoint must not be able to plant any."""
-    return bool(_FILE_NAME.fullmatch(name)) and not name.endswith(".py")
+    """A checkpoint must not be able to plant code in a model folder, or files that pass for its weights."""
+    return bool(_FILE_NAME.fullmatch(name)) and not name.endswith((".py", ".safetensors", ".index.json"))
