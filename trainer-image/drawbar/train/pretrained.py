@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,10 @@ def load_pretrained(model: Any, folder: Path) -> None:
     first_names: dict[int, str] = {}
     for name in filter(translation.pieces.__contains__, state):
         local, first = locate(state[name], (name,)), first_names.setdefault(id(state[name]), name)
-        for piece in translation.pieces[name]:
+        for held, stored in _shared(local, translation.pieces[name], files):
             if first == name:
-                _fill(local, piece, files)
-            elif _differs(local, piece, files):
+                held.copy_(stored)
+            elif not torch.equal(held, stored.to(held)):
                 log.warning(
                     "config.json ties %s to %s, but the files give it other values, which are not used. "
                     "To keep them, set tie_word_embeddings to false",
@@ -83,24 +84,11 @@ def _weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def _fill(local: Local, piece: Piece, files: _Files) -> None:
-    if shared := _shared(local, piece, files):
-        held, stored = shared
-        held.copy_(stored)
-
-
-def _differs(local: Local, piece: Piece, files: _Files) -> bool:
-    if shared := _shared(local, piece, files):
-        held, stored = shared
-        return not torch.equal(held, stored.to(held))
-    return False
-
-
-def _shared(local: Local, piece: Piece, files: _Files) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """The elements of the piece that are this rank's: in its memory, and in the file."""
-    if (box := local.box.overlap(piece.box)) is None:
-        return None
-    start, size = box.within(piece.box)
-    stacked = len(size) - len(files.shapes[piece.key])
-    stored = files.read(piece.key, Box(start[stacked:], size[stacked:]))
-    return local.tensor[box.within(local.box).slices()], stored.reshape(size)
+def _shared(local: Local, pieces: list[Piece], files: _Files) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The elements of each piece that are this rank's: in its memory, and in the file."""
+    for piece in pieces:
+        if (box := local.box.overlap(piece.box)) is not None:
+            start, size = box.within(piece.box)
+            stacked = len(size) - len(files.shapes[piece.key])
+            stored = files.read(piece.key, Box(start[stacked:], size[stacked:]))
+            yield local.tensor[box.within(local.box).slices()], stored.reshape(size)

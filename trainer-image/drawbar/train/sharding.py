@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from drawbar import FatalError
+from drawbar.checkpoint.boxes import Shape
 
 Sharding = Literal["Replicate", "Full", "Hybrid"]
-Shape = Sequence[int]
 
 # The weight, its gradient and AdamW's two moments are all fp32, in mixed precision too.
 BYTES_PER_PARAMETER = 16

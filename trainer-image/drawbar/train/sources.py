@@ -51,7 +51,7 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
         (out / "description.json").write_text(json.dumps(description))
 
     key = [model.to_json(), folder and stamps(sorted(folder.glob("*.json"))), corpus.folder.name]
-    key += [transformers.__version__, stamps(vocabulary + processor)]
+    key += [transformers.__version__, stamps(vocabulary)]
     described = made_once(cache, "model-description", key, "reading the model", describe)
     return Sources(corpus, config, json.loads((described / "description.json").read_text()))
 
