@@ -187,6 +187,7 @@ def converted_while_publishing(model, tmp_path, monkeypatch):
     export(tmp_path / "c", tmp_path / "out", published=True, shard_bytes=2000)
     model.save_pretrained(tmp_path / "theirs")
     assert tensors_in(tmp_path / "out") == tensors_in(tmp_path / "theirs")
+    assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
     return [keys for keys in read if keys]
 
 
