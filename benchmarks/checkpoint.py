@@ -28,6 +28,8 @@ from benchmarks import checkpoint_costs as costs
 from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, bare_writes, evict
 from benchmarks.goodput_costs import record
 from drawbar.checkpoint.rate import measure_rate
+from drawbar.checkpoint.room import needed_for_copy
+from drawbar.memory import free_by_pool
 
 GIB, MIB = 1 << 30, 1 << 20
 SMALL = 1.5
@@ -227,9 +229,13 @@ def run_costs(device: str, folder: Path) -> list[bool]:
 
 def large_size(device: str, memory_gib: float) -> float:
     """Ten times the small size, or what lets every tool keep one copy of the state beside the original."""
-    available = costs.available_memory() / GIB
-    room = min(memory_gib, available) - 3
-    fits = min(room, torch.cuda.mem_get_info()[0] / GIB - 4) if device == "cuda" else room / 2
+    allowed, available = memory_gib - 3, min(free_by_pool().values()) / GIB - 3
+    # With less than this free, Drawbar would block rather than make its copy.
+    copy = needed_for_copy(15 * GIB, on_gpu=device == "cuda") / (15 * GIB)
+    if device == "cuda":
+        fits = min(allowed, available / copy, torch.cuda.mem_get_info()[0] / GIB - 4)
+    else:
+        fits = min(allowed / 2, available / (1 + copy))
     return min(10 * SMALL, int(2 * fits) / 2)
 
 

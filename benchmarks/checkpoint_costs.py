@@ -16,12 +16,8 @@ from torch import nn
 from drawbar.checkpoint import Checkpointer
 
 
-def _status(field: str, source: str = "/proc/self/status") -> int:
-    return int(re.findall(rf"{field}:\s+(\d+) kB", Path(source).read_text())[0]) << 10
-
-
-def available_memory() -> int:
-    return _status("MemAvailable", "/proc/meminfo")
+def _status(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
 
 
 def memory_in_use() -> int:

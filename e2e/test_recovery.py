@@ -159,3 +159,30 @@ def test_a_full_disk_is_a_warning_and_unproven_gds_is_the_end(cluster, jobs):
 
     assert direct.wait_phase("Failed")["attempt"] == 1
     assert direct.condition("Failed")["reason"] == "GdsUnproven"
+
+
+HEAVY = """
+import torch, drawbar
+torch.distributed.init_process_group("gloo")
+with drawbar.Run(model=torch.nn.ParameterList([torch.ones(150_000_000)])) as run:
+    for step in run.steps(3):
+        pass
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_a_job_with_no_memory_for_a_copy_of_its_state_still_saves(jobs):
+    def start(name, limit):
+        resources = {"requests": {"memory": "64Mi"}, "limits": {"memory": limit}}
+        spec = python(
+            HEAVY,
+            checkpoint={"claimName": "checkpoints", "everySteps": 1, "keepLast": 1},
+            workers={"ranksPerWorker": 2, "resources": resources},
+            recovery={"preload": ["torch"]},
+        )
+        return jobs.start(name, spec)
+
+    for job, waits in ((start("tight", "1900Mi"), True), (start("roomy", "3Gi"), False)):
+        status = job.wait_phase("Succeeded")
+        assert (status["attempt"], status["checkpoint"]["step"]) == (1, 3)
+        assert ("Training waits for saves" in job.logs(0)) == waits

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from drawbar.memory import CGROUPS, PROC, counters, memory_cgroups
+
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _PF_EXITING = 0x4
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
@@ -108,21 +110,10 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
-def oom_kills(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+def oom_kills(cgroups: Path = CGROUPS, membership: Path = PROC / "self/cgroup") -> int:
     """How many processes the kernel has killed in our cgroup for lack of memory; 0 if it does not say."""
-    for counters in _memory_counters(cgroups, membership):
-        with contextlib.suppress(OSError, KeyError):
-            return int(dict(line.split() for line in counters.read_text().splitlines())["oom_kill"])
+    for folder in memory_cgroups(cgroups, membership):
+        for name in ("memory.events", "memory.oom_control"):
+            with contextlib.suppress(OSError, KeyError):
+                return counters(folder / name)["oom_kill"]
     return 0
-
-
-def _memory_counters(cgroups: Path, membership: Path) -> Iterator[Path]:
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            # A container may have its own cgroup mounted as the root, whatever the path says.
-            for folder in (path.lstrip("/"), ""):
-                if not controllers:
-                    yield cgroups / folder / "memory.events"
-                elif "memory" in controllers.split(","):
-                    yield cgroups / "memory" / folder / "memory.oom_control"

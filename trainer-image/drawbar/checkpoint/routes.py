@@ -15,6 +15,7 @@ from drawbar.checkpoint.buffers import Buffer, DeviceBuffer, HostBuffer
 from drawbar.checkpoint.checksums import BLOCK, DOT64, XXH3
 from drawbar.checkpoint.errors import CheckpointError, GdsUnproven
 from drawbar.checkpoint.lanes import LANES, Meter, Stage, Task
+from drawbar.checkpoint.room import needed_for_copy
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +86,7 @@ class Router:
         self._causes: dict[tuple[int, torch.device, object], str] = {}
         self._lane_buffers: list[HostBuffer] = []
         self._snapshot: Buffer | None = None
+        self._has_warned = False
 
     def for_writing(self, gpu: torch.device | None, directory: Path) -> Route:
         return self._choose(gpu, directory, cuda.try_writing)
@@ -153,8 +155,10 @@ class Router:
             buffer.pin_for(route.gpu)
         return list(self._lane_buffers)
 
-    def snapshot_buffer(self, route: Route, size: int, prefer_gpu: bool = False) -> Buffer | None:
-        """Room for a whole shard, kept for the next save. None if it must be on a GPU that has no room."""
+    def snapshot_buffer(
+        self, route: Route, size: int, prefer_gpu: bool = False, host_room: int | None = None
+    ) -> Buffer | None:
+        """Memory for a whole shard, kept for the next save. None if there is no room where it must be."""
         on_device = route.uses_kvikio or (prefer_gpu and self._gpu_has_plenty(route, size))
         place = (DeviceBuffer, route.gpu or _CPU) if on_device else (HostBuffer, _CPU)
         kept = self._snapshot
@@ -163,11 +167,26 @@ class Router:
             size += 1 << 20
             if route.uses_kvikio and route.gpu and cuda.spare_memory(route.gpu) < size + _GPU_RESERVE:
                 return None
+            if host_room is not None and kept is not None and kept.tensor.is_cpu:
+                host_room += len(kept.tensor)
             kept = self._snapshot = None
+            if not (on_device and route.gpu) and not self._fits_on_host(route, size, host_room):
+                return None
             self._snapshot = _device_buffer(route, size) if on_device else HostBuffer(size)
         if isinstance(self._snapshot, HostBuffer):
             self._snapshot.pin_for(route.gpu)
         return self._snapshot
+
+    def _fits_on_host(self, route: Route, size: int, room: int | None) -> bool:
+        needed = needed_for_copy(size, on_gpu=route.gpu is not None)
+        # The buffers of a blocking save would take as much as a small copy.
+        if room is None or room >= needed or size <= _HOST_BUFFERS * _HOST_CHUNK:
+            return True
+        if not self._has_warned:
+            self._has_warned = True
+            message = "Training waits for saves: to save in the background, this rank needs %.2f GiB of free "
+            logger.warning(message + "host memory, and it has %.2f GiB", needed / 2**30, room / 2**30)
+        return False
 
     def _gpu_has_plenty(self, route: Route, size: int) -> bool:
         """Whether, with a snapshot on it, as much stays free as the process holds."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from drawbar import lookups
+from drawbar import lookups, memory
 from drawbar.checkpoint import cuda
 from drawbar.checkpoint.boxes import Box
 from drawbar.checkpoint.collect import Collected, Item, collect
@@ -24,6 +24,7 @@ from drawbar.checkpoint.manifest import FILES_FOLDER
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.plan import pieces_of
 from drawbar.checkpoint.reader import OWN_KEY
+from drawbar.checkpoint.room import rooms
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.tensors import fingerprint
 from drawbar.checkpoint.verification import list_files, seal_files, share_out
@@ -68,7 +69,7 @@ class Save:
     @not_collected()
     def begin(self, state: Mapping[str, Any], *, background: bool, overlap: bool) -> None:
         try:
-            order = self._peers.decide(lambda: self._offer(state), self._give_orders)
+            order = self._peers.decide(lambda: self._offer(state, background), self._give_orders)
         except BaseException:
             self._plan.holdings = None
             self._discard()
@@ -88,13 +89,15 @@ class Save:
             if self._peers.rank:
                 lookups.refresh(self._folder)
             writer = self._writer(found, order, overlap)
-            self._write = writer.snapshot(self.copied, found.trained) if background else writer.write
+            self._write = (
+                writer.snapshot(self.copied, found.trained, order["room"]) if background else writer.write
+            )
         except Exception as error:
             # The other ranks are going ahead, and will hear of this when they have written their shards.
             self.copied.set()
             self._write = _raising(error)
 
-    def _offer(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _offer(self, state: Mapping[str, Any], background: bool) -> dict[str, Any]:
         options = self._options
         if isinstance(options.step, bool) or not isinstance(options.step, int | None):
             raise UnsupportedState(f"step is {options.step!r}, and must be an integer")
@@ -120,6 +123,8 @@ class Save:
             "prints": "".join(f"{text}," for text in prints),
             "trees": {key: xxhash.xxh3_128_hexdigest(text.encode()) for key, text in found.trees.items()},
             "per_rank": list(found.per_rank_trees),
+            # Measured now, before any rank has begun to copy.
+            "free": memory.free_by_pool() if background else {},
         }
 
     def _give_orders(self, offers: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -127,7 +132,10 @@ class Save:
         folder, suffix = self._destination.prepare()
         if self._options.write_files:
             (folder / FILES_FOLDER).mkdir()
-        return [{**order, "folder": str(folder), "suffix": suffix} for order in orders]
+        return [
+            {**order, "folder": str(folder), "suffix": suffix, "room": room}
+            for order, room in zip(orders, rooms([offer["free"] for offer in offers]), strict=True)
+        ]
 
     def _writer(self, found: Collected, order: dict[str, Any], overlap: bool) -> ShardWriter:
         def piece(name: str, item: Item, box: Box) -> Piece:

@@ -80,12 +80,14 @@ class ShardWriter:
         algorithm = self._route.algorithm
         return lambda _, offset, size: (image.memory(offset, size), image.checksums(offset, size, algorithm))
 
-    def snapshot(self, copied: threading.Event, trained: bool = False) -> Callable[[], Written]:
+    def snapshot(
+        self, copied: threading.Event, trained: bool = False, host_room: int | None = None
+    ) -> Callable[[], Written]:
         """Copies what cannot wait, and returns the function that copies the rest and writes the file.
 
         That function sets `copied` as soon as the tensors may change.
         """
-        image = self._snapshot_buffer(trained)
+        image = self._snapshot_buffer(trained, host_room)
         if image is None:
             written = self.write()
             copied.set()
@@ -142,15 +144,17 @@ class ShardWriter:
             copied.set()
         return finish
 
-    def _snapshot_buffer(self, trained: bool) -> Buffer | None:
-        """None if the shard must be written at once: GDS is required, and the GPU has no room for a copy."""
-        gpu = self._route.gpu
+    def _snapshot_buffer(self, trained: bool, host_room: int | None) -> Buffer | None:
+        """None if there is no room for a copy, so that the shard must be written at once."""
+        gpu, size = self._route.gpu, self._layout.size
         elsewhere = (piece.tensor.nbytes for piece in self._pieces if piece.tensor.device != gpu)
         prefer_gpu = trained and gpu is not None and sum(elsewhere) <= self._route.chunk
-        image = self._router.snapshot_buffer(self._route, self._layout.size, prefer_gpu)
-        if image is None and self._router.gds_mode != "Required":
-            self._route = Route("direct", gpu)
-            return self._router.snapshot_buffer(self._route, self._layout.size)
+        image = self._router.snapshot_buffer(self._route, size, prefer_gpu, host_room)
+        if image is None and self._route.uses_kvikio and self._router.gds_mode != "Required":
+            through_host = Route("direct", gpu)
+            image = self._router.snapshot_buffer(through_host, size, host_room=host_room)
+            if image is not None:
+                self._route = through_host
         return image
 
     def _copy(

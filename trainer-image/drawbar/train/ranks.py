@@ -1,17 +1,13 @@
 """This rank's place among the others, and its device."""
 
-import contextlib
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from drawbar import FatalError
+from drawbar import FatalError, memory
 from drawbar_api import names
-
-_MEMORY_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
 
 @dataclass(frozen=True)
@@ -37,11 +33,7 @@ class Ranks:
         """The GPU's memory, or this rank's share of the worker's."""
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)
-        limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-        for path in _MEMORY_LIMITS:
-            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                limits.append(int(Path(path).read_text()))
-        return min(limits) // self.worker_size
+        return memory.limit() // self.worker_size
 
 
 def find_ranks() -> Ranks:
