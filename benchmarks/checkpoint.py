@@ -229,13 +229,12 @@ def run_costs(device: str, folder: Path) -> list[bool]:
 
 def large_size(device: str, memory_gib: float) -> float:
     """Ten times the small size, or what lets every tool keep one copy of the state beside the original."""
-    allowed, available = memory_gib - 3, min(free_by_pool().values()) / GIB - 3
-    # With less than this free, Drawbar would block rather than make its copy.
-    copy = needed_for_copy(15 * GIB, on_gpu=device == "cuda") / (15 * GIB)
-    if device == "cuda":
-        fits = min(allowed, available / copy, torch.cuda.mem_get_info()[0] / GIB - 4)
-    else:
-        fits = min(allowed / 2, available / (1 + copy))
+    available, on_gpu = min(free_by_pool().values()) / GIB, device == "cuda"
+    room = min(memory_gib, available) - 3
+    fits = min(room, torch.cuda.mem_get_info()[0] / GIB - 4) if on_gpu else room / 2
+    # Drawbar blocks rather than make a copy that leaves too little free.
+    copies = needed_for_copy(15 * GIB, on_gpu) / (15 * GIB) + (0 if on_gpu else 1)
+    fits = min(fits, (available - 1) / copies)
     return min(10 * SMALL, int(2 * fits) / 2)
 
 

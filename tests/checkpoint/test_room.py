@@ -27,7 +27,7 @@ def test_ranks_share_each_pool_and_have_what_the_tightest_leaves():
 
 @pytest.mark.parametrize(
     ("size", "on_gpu", "needed"),
-    [(10 * GIB, True, 11 * GIB), (10 * GIB, False, 15 * GIB), (GIB, True, 1280 * MIB)],
+    [(10 * GIB, True, 11 * GIB), (8 * GIB, False, 14 * GIB), (GIB, True, 1280 * MIB)],
 )
 def test_a_margin_stays_free_beside_the_copy(size, on_gpu, needed):
     assert needed_for_copy(size, on_gpu) == needed

@@ -90,7 +90,7 @@ class Checkpointer:
         commit: Callable[[], Any] | None = None,
         overlap: bool = True,
     ) -> Future[Saved]:
-        """Like `save`, but writes a snapshot in the background. Errors come through the future.
+        """Like `save`, but writes a snapshot in the background, if one fits. Errors come through the future.
 
         With `overlap`, the parameters and state of the optimizers in `state` are copied after this returns,
         and any optimizer's next step waits for that. Call `wait_for_copy` before changing them otherwise.

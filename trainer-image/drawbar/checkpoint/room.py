@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-# The share of a copy that must stay free beside it. On a CPU, the next step needs it for its gradients.
+# The share of a copy that must stay free beside it. On a CPU, a step with small batches takes about 0.6.
 _MARGIN_BESIDE_A_GPU = 0.1
-_MARGIN_ON_A_CPU = 0.5
+_MARGIN_ON_A_CPU = 0.75
 _LEAST_MARGIN = 256 << 20
 
 

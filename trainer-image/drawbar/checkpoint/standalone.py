@@ -53,7 +53,7 @@ def async_save(
     alone: bool = False,
     overlap: bool = False,
 ) -> Future[Saved]:
-    """Like `save`, but returns as soon as the state has been copied.
+    """Like `save`, but returns as soon as the state has been copied, if there is memory for a copy.
 
     With `overlap` it returns sooner: the parameters and state of the optimizers in `state` are copied during
     the next forward and backward pass. Until then only an optimizer's step, which waits, may change them.
