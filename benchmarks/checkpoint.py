@@ -28,7 +28,6 @@ from benchmarks import checkpoint_costs as costs
 from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, bare_writes, evict
 from benchmarks.goodput_costs import record
 from drawbar.checkpoint.rate import measure_rate
-from drawbar.checkpoint.room import needed_for_copy
 from drawbar.memory import free_by_pool
 
 GIB, MIB = 1 << 30, 1 << 20
@@ -49,6 +48,8 @@ class Training:
             weights.append(torch.rand(shape if shape.numel() <= left else (left,), device=device))
             left -= weights[-1].numel()
         self.model = nn.ParameterList(weights)
+        # A step uses only two. Drawbar would keep memory free for the others' gradients.
+        self.model[2:].requires_grad_(False)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
         self.size = sum(weight.nbytes for weight in weights)
         self._batch = torch.randn(8192 if device == "cuda" else 512, 2048, device=device)
@@ -229,12 +230,9 @@ def run_costs(device: str, folder: Path) -> list[bool]:
 
 def large_size(device: str, memory_gib: float) -> float:
     """Ten times the small size, or what lets every tool keep one copy of the state beside the original."""
-    available, on_gpu = min(free_by_pool().values()) / GIB, device == "cuda"
+    available = min(free_by_pool().values()) / GIB
     room = min(memory_gib, available) - 3
-    fits = min(room, torch.cuda.mem_get_info()[0] / GIB - 4) if on_gpu else room / 2
-    # Drawbar blocks rather than make a copy that leaves too little free.
-    copies = needed_for_copy(15 * GIB, on_gpu) / (15 * GIB) + (0 if on_gpu else 1)
-    fits = min(fits, (available - 1) / copies)
+    fits = min(room, torch.cuda.mem_get_info()[0] / GIB - 4) if device == "cuda" else room / 2
     return min(10 * SMALL, int(2 * fits) / 2)
 
 

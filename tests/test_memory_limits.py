@@ -29,7 +29,7 @@ def kernel(tmp_path, monkeypatch):
 
     def lay_out(membership, cgroups, boot="boot-1"):
         files = {
-            "proc/meminfo": "MemFree:  1024 kB\nMemAvailable:  921600 kB\nHugePages_Total:  0",
+            "proc/meminfo": "MemAvailable:  921600 kB\nActive(anon):  4 kB\nShadowCallStack:10373888 kB",
             "proc/sys/kernel/random/boot_id": boot,
             "proc/self/cgroup": membership,
         }

@@ -10,27 +10,30 @@ import torch.distributed as dist
 
 from benchmarks.checkpoint_costs import peak_of
 from drawbar import memory
-from drawbar.checkpoint import Checkpointer, StorageError, cuda, load
-from drawbar.checkpoint.room import needed_for_copy, rooms
+from drawbar.checkpoint import Checkpointer, StorageError, cuda, gds, load, read_manifest
+from drawbar.checkpoint.buffers import DeviceBuffer, HostBuffer
+from drawbar.checkpoint.gds import kvikio_file as posix_file
+from drawbar.checkpoint.room import Demand, rooms
 from tests.checkpoint.kvikio_library import activate
 from tests.checkpoint.pretended_gpu import pretend_the_cpu_is_a_gpu
 from tests.ranks import run_ranks
 
 MIB, GIB = 1 << 20, 1 << 30
-ENOUGH_FOR_128, TOO_LITTLE_FOR_128 = 390 * MIB, 380 * MIB
+RESERVE = 256 * MIB
+ENOUGH_FOR_128, TOO_LITTLE_FOR_128 = RESERVE + 142 * MIB, RESERVE + 140 * MIB
 
 
 def test_ranks_share_each_pool_and_have_what_the_tightest_leaves():
-    pod, other_pod, other_node = {"node": 90, "pod": 40}, {"node": 90}, {"node 2": 70}
-    assert rooms([pod, pod, other_pod, other_node, {}]) == [20, 20, 30, 70, None]
+    node, pod = {"node": RESERVE + 90}, {"pod": RESERVE + 40}
+    pools = [node | pod, node | pod, node, {"node 2": RESERVE + 70}, {}]
+    assert rooms([Demand(each, holds=5, gradients=0) for each in pools]) == [20, 20, 30, 70, None]
 
 
-@pytest.mark.parametrize(
-    ("size", "on_gpu", "needed"),
-    [(10 * GIB, True, 11 * GIB), (8 * GIB, False, 14 * GIB), (GIB, True, 1280 * MIB)],
-)
-def test_a_margin_stays_free_beside_the_copy(size, on_gpu, needed):
-    assert needed_for_copy(size, on_gpu) == needed
+def test_the_next_step_is_served_first_and_then_each_rank_by_its_size():
+    pod = {"pod": RESERVE + 100}
+    assert rooms([Demand(pod, 3, 10), Demand(pod, 1, 0), Demand(pod, 0, 0)]) == [60, 20, 0]
+    assert rooms([Demand(pod, 1, 60)]) == [-20]
+    assert rooms([Demand(pod, 0, 0)]) == [0]
 
 
 def blocks(checkpointer, folder, free, mib=128, device="cpu"):
@@ -43,7 +46,7 @@ def blocks(checkpointer, folder, free, mib=128, device="cpu"):
     future.result()
     load({"own": own}, folder, gds="Ignored")
     assert own.eq(7).all()
-    return checkpointer._router._snapshot is None
+    return checkpointer._router.snapshots.kept is None
 
 
 @pytest.fixture
@@ -56,10 +59,10 @@ def blocks_with(tmp_path):
 
 
 def test_saves_block_with_one_warning_until_there_is_room(blocks_with, caplog, device):
-    frees = [TOO_LITTLE_FOR_128, 0, ENOUGH_FOR_128, 0]
+    frees = [0, TOO_LITTLE_FOR_128, ENOUGH_FOR_128, 0]
     assert [blocks_with(free, device=device) for free in frees] == [True, True, False, False]
     [warning] = caplog.messages
-    assert "needs 0.38 GiB of free host memory, and it has 0.37 GiB" in warning
+    assert "needs 0.39 GiB more host memory" in warning
 
 
 def test_a_copy_that_grows_counts_the_memory_that_it_gives_up(blocks_with):
@@ -73,38 +76,84 @@ def test_a_system_that_does_not_say_is_taken_to_have_room(tmp_path):
         assert not blocks(checkpointer, tmp_path / "c", {})
 
 
-def test_a_copy_on_the_gpu_needs_no_room_on_the_host(monkeypatch, tmp_path):
-    pretend_the_cpu_is_a_gpu(monkeypatch.setattr)
-    monkeypatch.setattr(cuda, "spare_memory", lambda _: 60 * GIB)
-    monkeypatch.setattr(cuda, "held_memory", lambda _: GIB)
-    monkeypatch.setattr(memory, "free_by_pool", lambda: {"pod": 0})
-    model = torch.nn.Linear(8192, 4096)
-    model(torch.ones(8192)).sum().backward()
-    with Checkpointer(gds="Ignored") as checkpointer:
+@pytest.fixture
+def place_of_copy(monkeypatch, tmp_path):
+    numbers = itertools.count()
+
+    def place_of_copy(model, free):
+        monkeypatch.setattr(memory, "free_by_pool", lambda: {"pod": free})
         state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
-        checkpointer.start_save(state, tmp_path / "c").result()
-        assert checkpointer._router._snapshot is not None
+        checkpointer.start_save(state, tmp_path / str(next(numbers))).result()
+        return {DeviceBuffer: "gpu", HostBuffer: "host"}.get(type(checkpointer._router.snapshots.kept))
+
+    with Checkpointer(gds="Ignored") as checkpointer:
+        yield place_of_copy
+
+
+def with_gradients(mib=128):
+    model = torch.nn.Linear(8192, mib * 32)
+    model(torch.ones(8192)).sum().backward()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("prepare", "free", "place"),
+    [
+        (lambda model: None, ENOUGH_FOR_128, "host"),
+        (lambda model: model.requires_grad_(False).zero_grad(), ENOUGH_FOR_128, "host"),
+        (lambda model: model.zero_grad(), TOO_LITTLE_FOR_128 + 256 * MIB, None),
+        (lambda model: model.zero_grad(), ENOUGH_FOR_128 + 256 * MIB, "host"),
+    ],
+)
+def test_room_is_kept_for_gradients_that_are_yet_to_come(place_of_copy, prepare, free, place):
+    prepare(model := with_gradients())
+    assert place_of_copy(model, free) == place
+
+
+@pytest.mark.parametrize(
+    ("spare", "free", "mib", "place"),
+    [
+        (3 * GIB, 0, 128, "gpu"),
+        (3 * GIB, ENOUGH_FOR_128, 128, "host"),
+        (GIB, TOO_LITTLE_FOR_128, 128, None),
+        (3 * GIB, ENOUGH_FOR_128, 140, None),
+    ],
+)
+def test_a_copy_stays_on_a_gpu_that_fills_up_if_the_host_has_no_room(
+    monkeypatch, place_of_copy, spare, free, mib, place
+):
+    pretend_the_cpu_is_a_gpu(monkeypatch.setattr)
+    monkeypatch.setattr(cuda, "held_memory", lambda _: 20 * GIB)
+    monkeypatch.setattr(cuda, "spare_memory", lambda _: 60 * GIB)
+    assert place_of_copy(with_gradients(), free=0) == "gpu"
+    monkeypatch.setattr(cuda, "spare_memory", lambda _: spare)
+    assert place_of_copy(with_gradients(mib), free) == place
 
 
 def on_two_nodes(folder):
     with Checkpointer() as checkpointer:
         node = "crowded" if dist.get_rank() else "alone"
-        return blocks(checkpointer, folder, {node: 2 * TOO_LITTLE_FOR_128})
+        return blocks(checkpointer, folder, {node: RESERVE + 280 * MIB})
 
 
 def test_only_ranks_that_lack_room_block_and_all_commit(tmp_path):
     assert run_ranks(3, on_two_nodes, tmp_path / "c") == [False, True, True]
 
 
-def through_kvikio(kvikio, folder):
+def through_gds(kvikio, folder, mode):
     activate(*kvikio)
-    os.environ["DRAWBAR_CHECKPOINT_IO"] = "kvikio"
-    with Checkpointer() as checkpointer:
-        return blocks(checkpointer, folder, {"pod": 0}), load({}, folder).manifest.io
+    patch = pytest.MonkeyPatch().setattr
+    pretend_the_cpu_is_a_gpu(patch)
+    patch(cuda, "spare_memory", lambda _: 0)
+    patch(cuda, "try_writing", lambda *_: None)
+    patch(gds, "kvikio_file", lambda path, writing, gds: posix_file(path, writing=writing, gds=False))
+    with Checkpointer(gds=mode) as checkpointer:
+        return blocks(checkpointer, folder, {"pod": 0}), read_manifest(folder).io == "gds"
 
 
-def test_a_save_that_blocks_keeps_its_path_to_the_disk(kvikio, tmp_path):
-    assert run_ranks(1, through_kvikio, kvikio, tmp_path / "c") == [(True, "kvikio")]
+@pytest.mark.parametrize("mode", ["Required", "Preferred"])
+def test_with_no_room_anywhere_only_required_gds_takes_gpu_memory_for_its_buffers(kvikio, tmp_path, mode):
+    assert run_ranks(1, through_gds, kvikio, tmp_path / "c", mode) == [(True, mode == "Required")]
 
 
 def peak_with_no_room(folder):

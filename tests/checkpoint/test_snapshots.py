@@ -52,7 +52,7 @@ def place_of_copy(tmp_path):
         assert future.result().io in ("direct", "buffered")
         load(saved := {}, folder, gds="Ignored")
         assert frozen(saved | {"optimizer": None}) == expected
-        return "gpu" if isinstance(checkpointer._router._snapshot, DeviceBuffer) else "host"
+        return "gpu" if isinstance(checkpointer._router.snapshots.kept, DeviceBuffer) else "host"
 
     with Checkpointer(gds="Ignored") as checkpointer:
         yield place_of_copy

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -37,11 +38,11 @@ def free_by_pool() -> dict[str, int]:
     """
     try:
         machine = (PROC / "sys/kernel/random/boot_id").read_text().strip()
-        pools = {machine: counters(PROC / "meminfo")["MemAvailable:"] << 10}
+        pools = {machine: counters(PROC / "meminfo")["MemAvailable"] << 10}
     except (OSError, KeyError):
         return {}
     for folder, account, most in _limited_cgroups():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             used, stat = int((folder / account.usage).read_text()), counters(folder / "memory.stat")
             cached = sum(stat.get(name, 0) for name in account.reclaimable)
             pools[f"{machine}/{folder.stat().st_ino}"] = max(0, most - used + cached)
@@ -59,7 +60,8 @@ def memory_cgroups(cgroups: Path, membership: Path) -> Iterator[Path]:
 
 
 def counters(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+    """A long number leaves no space after meminfo's colon."""
+    return {name: int(value) for name, value in re.findall(r"^(\w+)[: ] *(\d+)", path.read_text(), re.M)}
 
 
 def _physical() -> int:

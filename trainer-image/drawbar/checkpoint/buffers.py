@@ -70,6 +70,13 @@ class DeviceBuffer:
 Buffer = HostBuffer | DeviceBuffer
 
 
+def idle_device_buffer(size: int, device: torch.device) -> DeviceBuffer:
+    buffer = DeviceBuffer(size, device)
+    # The allocator may hand out memory that queued kernels still use.
+    cuda.finish_queued_work([buffer.tensor])
+    return buffer
+
+
 @functools.cache
 def _weights_on(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(dot64_weights()).to(device)

@@ -37,6 +37,8 @@ class Collected:
     optimized: set[Hashable] = field(default_factory=set)
     # Before the first step, a GPU's free memory includes what the training is going to need.
     trained: bool = False
+    # The bytes of the gradients that the next backward pass will allocate on the host.
+    coming_gradients: int = 0
 
 
 def check_keys(state: Mapping[str, Any]) -> None:
@@ -126,9 +128,11 @@ class _Collector(Encoder):
             settings = {key: value for key, value in group.items() if key != "param_names"}
             groups.append({**settings, "params": group_names})
         for group in optimizer.param_groups:
-            self.found.optimized.update(
-                self._locate(parameter, path).identity for parameter in group["params"]
-            )
+            for parameter in group["params"]:
+                local = self._locate(parameter, path)
+                self.found.optimized.add(local.identity)
+                if local.tensor.is_cpu and parameter.requires_grad and parameter.grad is None:
+                    self.found.coming_gradients += local.tensor.nbytes
             self.found.trained |= bool(optimizer.state) or any(p.grad is not None for p in group["params"])
         state = {names.get(index, index): value for index, value in packed.pop("state").items()}
         self._in_optimizer_state = True

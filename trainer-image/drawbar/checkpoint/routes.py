@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 from drawbar.checkpoint import cuda, disk, gds
-from drawbar.checkpoint.buffers import Buffer, DeviceBuffer, HostBuffer
+from drawbar.checkpoint.buffers import Buffer, HostBuffer, idle_device_buffer
 from drawbar.checkpoint.checksums import BLOCK, DOT64, XXH3
 from drawbar.checkpoint.errors import CheckpointError, GdsUnproven
 from drawbar.checkpoint.lanes import LANES, Meter, Stage, Task
-from drawbar.checkpoint.room import needed_for_copy
+from drawbar.checkpoint.snapshots import Snapshots
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,6 @@ _KVIKIO_CHUNK = 64 << 20
 _HOST_CHUNK = 16 << 20
 # Four are with the disk, while the others are filled or emptied.
 _HOST_BUFFERS = 7
-# Memory that a snapshot must leave free on a GPU.
-_GPU_RESERVE = 2 << 30
 _CPU = torch.device("cpu")
 
 
@@ -83,10 +81,10 @@ class Router:
         self.gds_mode = gds_mode
         self.meter = Meter()
         self.streams = cuda.Streams()
+        # The buffers of a blocking save would take as much as a small copy.
+        self.snapshots = Snapshots(always_allowed=_HOST_BUFFERS * _HOST_CHUNK)
         self._causes: dict[tuple[int, torch.device, object], str] = {}
         self._lane_buffers: list[HostBuffer] = []
-        self._snapshot: Buffer | None = None
-        self._has_warned = False
 
     def for_writing(self, gpu: torch.device | None, directory: Path) -> Route:
         return self._choose(gpu, directory, cuda.try_writing)
@@ -148,67 +146,19 @@ class Router:
     def lane_buffers(self, route: Route, largest: int) -> list[Buffer]:
         """One buffer for each slot, for transfers of at most `largest` bytes."""
         if route.uses_kvikio:
-            return [_device_buffer(route, min(largest, route.chunk)) for _ in range(route.buffers)]
+            size = min(largest, route.chunk)
+            return [idle_device_buffer(size, route.gpu or _CPU) for _ in range(route.buffers)]
         if not self._lane_buffers:
             self._lane_buffers = [HostBuffer(route.chunk) for _ in range(route.buffers)]
         for buffer in self._lane_buffers:
             buffer.pin_for(route.gpu)
         return list(self._lane_buffers)
 
-    def snapshot_buffer(
-        self, route: Route, size: int, prefer_gpu: bool = False, host_room: int | None = None
-    ) -> Buffer | None:
-        """Memory for a whole shard, kept for the next save. None if there is no room where it must be."""
-        on_device = route.uses_kvikio or (prefer_gpu and self._gpu_has_plenty(route, size))
-        place = (DeviceBuffer, route.gpu or _CPU) if on_device else (HostBuffer, _CPU)
-        kept = self._snapshot
-        if kept is None or (type(kept), kept.tensor.device) != place or len(kept.tensor) < size:
-            # The slack saves starting again when a few plain values grow.
-            size += 1 << 20
-            if route.uses_kvikio and route.gpu and cuda.spare_memory(route.gpu) < size + _GPU_RESERVE:
-                return None
-            if host_room is not None and kept is not None and kept.tensor.is_cpu:
-                host_room += len(kept.tensor)
-            kept = self._snapshot = None
-            if not (on_device and route.gpu) and not self._fits_on_host(route, size, host_room):
-                return None
-            self._snapshot = _device_buffer(route, size) if on_device else HostBuffer(size)
-        if isinstance(self._snapshot, HostBuffer):
-            self._snapshot.pin_for(route.gpu)
-        return self._snapshot
-
-    def _fits_on_host(self, route: Route, size: int, room: int | None) -> bool:
-        needed = needed_for_copy(size, on_gpu=route.gpu is not None)
-        # The buffers of a blocking save would take as much as a small copy.
-        if room is None or room >= needed or size <= _HOST_BUFFERS * _HOST_CHUNK:
-            return True
-        if not self._has_warned:
-            self._has_warned = True
-            message = "Training waits for saves: to save in the background, this rank needs %.2f GiB of free "
-            logger.warning(message + "host memory, and it has %.2f GiB", needed / 2**30, room / 2**30)
-        return False
-
-    def _gpu_has_plenty(self, route: Route, size: int) -> bool:
-        """Whether, with a snapshot on it, as much stays free as the process holds."""
-        kept = self._snapshot
-        # Pinning is slow, so a snapshot that has gone to the host stays there.
-        if route.gpu is None or isinstance(kept, HostBuffer):
-            return False
-        more = 0 if kept is not None and len(kept.tensor) >= size else size
-        return cuda.spare_memory(route.gpu) - more >= max(_GPU_RESERVE, cuda.held_memory(route.gpu) + more)
-
     def release(self) -> None:
         self._lane_buffers = []
-        self._snapshot = None
+        self.snapshots.kept = None
 
 
 def _usable_cores() -> int:
     """A rank that is pinned, as by the kubelet's CPU manager, has fewer than the machine."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _device_buffer(route: Route, size: int) -> DeviceBuffer:
-    buffer = DeviceBuffer(size, route.gpu or _CPU)
-    # The allocator may hand out memory that queued kernels still use.
-    cuda.finish_queued_work([buffer.tensor])
-    return buffer

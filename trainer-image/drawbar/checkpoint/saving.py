@@ -24,7 +24,7 @@ from drawbar.checkpoint.manifest import FILES_FOLDER
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.plan import pieces_of
 from drawbar.checkpoint.reader import OWN_KEY
-from drawbar.checkpoint.room import rooms
+from drawbar.checkpoint.room import Demand, rooms
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.tensors import fingerprint
 from drawbar.checkpoint.verification import list_files, seal_files, share_out
@@ -124,7 +124,7 @@ class Save:
             "trees": {key: xxhash.xxh3_128_hexdigest(text.encode()) for key, text in found.trees.items()},
             "per_rank": list(found.per_rank_trees),
             # Measured now, before any rank has begun to copy.
-            "free": memory.free_by_pool() if background else {},
+            "demand": _demand(found) if background else Demand({}, 0, 0),
         }
 
     def _give_orders(self, offers: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -134,7 +134,7 @@ class Save:
             (folder / FILES_FOLDER).mkdir()
         return [
             {**order, "folder": str(folder), "suffix": suffix, "room": room}
-            for order, room in zip(orders, rooms([offer["free"] for offer in offers]), strict=True)
+            for order, room in zip(orders, rooms([Demand(*offer["demand"]) for offer in offers]), strict=True)
         ]
 
     def _writer(self, found: Collected, order: dict[str, Any], overlap: bool) -> ShardWriter:
@@ -205,6 +205,11 @@ class Save:
         if self._peers.rank == 0:
             with suppress(OSError):
                 self._destination.discard()
+
+
+def _demand(found: Collected) -> Demand:
+    holds = sum(item.local.tensor.nbytes for item in (*found.items.values(), *found.per_rank_items.values()))
+    return Demand(memory.free_by_pool(), holds, found.coming_gradients)
 
 
 def _raising(error: Exception) -> Callable[[], Written]:

@@ -146,15 +146,16 @@ class ShardWriter:
 
     def _snapshot_buffer(self, trained: bool, host_room: int | None) -> Buffer | None:
         """None if there is no room for a copy, so that the shard must be written at once."""
-        gpu, size = self._route.gpu, self._layout.size
-        elsewhere = (piece.tensor.nbytes for piece in self._pieces if piece.tensor.device != gpu)
-        prefer_gpu = trained and gpu is not None and sum(elsewhere) <= self._route.chunk
-        image = self._router.snapshot_buffer(self._route, size, prefer_gpu, host_room)
-        if image is None and self._route.uses_kvikio and self._router.gds_mode != "Required":
-            through_host = Route("direct", gpu)
-            image = self._router.snapshot_buffer(through_host, size, host_room=host_room)
-            if image is not None:
-                self._route = through_host
+        gpu, size, snapshots = self._route.gpu, self._layout.size, self._router.snapshots
+        if not self._route.uses_kvikio:
+            elsewhere = (piece.tensor.nbytes for piece in self._pieces if piece.tensor.device != gpu)
+            prefer_gpu = trained and gpu is not None and sum(elsewhere) <= self._route.chunk
+            return snapshots.for_host_io(gpu, size, host_room, prefer_gpu)
+        image = snapshots.for_kvikio(gpu, size, host_room)
+        if image is None and self._router.gds_mode != "Required":
+            # Even if the save then blocks: kvikio's buffers would need the GPU's memory too.
+            self._route = Route("direct", gpu)
+            return snapshots.for_host_io(gpu, size, host_room, prefer_gpu=False)
         return image
 
     def _copy(

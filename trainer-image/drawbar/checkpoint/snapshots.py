@@ -1,0 +1,86 @@
+"""Keeps the memory for a background save's copy of a shard, on the GPU or the host."""
+
+import logging
+
+import torch
+
+from drawbar.checkpoint import cuda
+from drawbar.checkpoint.buffers import Buffer, DeviceBuffer, HostBuffer, idle_device_buffer
+from drawbar.checkpoint.room import needed_for_copy
+
+logger = logging.getLogger(__name__)
+
+# Memory that a snapshot must leave free on a GPU.
+_GPU_RESERVE = 2 << 30
+# It saves starting again when a few plain values grow.
+_SLACK = 1 << 20
+
+
+class Snapshots:
+    """Each method gives a buffer of at least `size` bytes, or None if there is no room for one."""
+
+    def __init__(self, always_allowed: int) -> None:
+        self.kept: Buffer | None = None
+        self._always_allowed = always_allowed
+        self._has_warned = False
+
+    def for_kvikio(self, gpu: torch.device | None, size: int, host_room: int | None) -> Buffer | None:
+        device = gpu or torch.device("cpu")
+        if self._is_on(device, size):
+            return self.kept
+        if gpu is None:
+            has_room = self._host_has_room(size, host_room)
+        else:
+            has_room = cuda.spare_memory(gpu) >= size + _SLACK + _GPU_RESERVE
+        return self._on(device, size) if has_room else None
+
+    def for_host_io(
+        self, gpu: torch.device | None, size: int, host_room: int | None, prefer_gpu: bool
+    ) -> Buffer | None:
+        if gpu is not None and prefer_gpu and self._gpu_has_plenty(gpu, size):
+            return self._on(gpu, size)
+        if not isinstance(self.kept, HostBuffer) or len(self.kept.tensor) < size:
+            # Given up, its memory would go to torch's cache, and never count as spare again.
+            may_stay = gpu is not None and self._is_on(gpu, size) and cuda.spare_memory(gpu) >= _GPU_RESERVE
+            if may_stay and self._shortfall(size, host_room):
+                return self.kept
+            has_room, self.kept = self._host_has_room(size, host_room), None
+            if not has_room:
+                return None
+            self.kept = HostBuffer(size + _SLACK)
+        self.kept.pin_for(gpu)
+        return self.kept
+
+    def _is_on(self, device: torch.device, size: int) -> bool:
+        kept = self.kept
+        return isinstance(kept, DeviceBuffer) and kept.tensor.device == device and len(kept.tensor) >= size
+
+    def _on(self, device: torch.device, size: int) -> Buffer | None:
+        if not self._is_on(device, size):
+            self.kept = None  # or there would be two for a moment
+            self.kept = idle_device_buffer(size + _SLACK, device)
+        return self.kept
+
+    def _gpu_has_plenty(self, gpu: torch.device, size: int) -> bool:
+        """Whether, with a snapshot on it, as much stays free as the process holds."""
+        # Pinning is slow, so a snapshot that has gone to the host stays there.
+        if isinstance(self.kept, HostBuffer):
+            return False
+        more = 0 if self._is_on(gpu, size) else size
+        return cuda.spare_memory(gpu) - more >= max(_GPU_RESERVE, cuda.held_memory(gpu) + more)
+
+    def _shortfall(self, size: int, host_room: int | None) -> int:
+        if host_room is None or size <= self._always_allowed:
+            return 0
+        given_up = len(self.kept.tensor) if isinstance(self.kept, HostBuffer) else 0
+        return max(0, needed_for_copy(size) - given_up - host_room)
+
+    def _host_has_room(self, size: int, host_room: int | None) -> bool:
+        shortfall = self._shortfall(size, host_room)
+        if shortfall and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Training waits for saves: this rank needs %.2f GiB more host memory for a copy",
+                shortfall / 2**30,
+            )
+        return not shortfall
