@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import re
 import shutil
 import statistics
 import time
@@ -14,10 +13,11 @@ import torch
 from torch import nn
 
 from drawbar.checkpoint import Checkpointer
+from drawbar.memory import counters
 
 
 def _status(field: str) -> int:
-    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
+    return counters(Path("/proc/self/status"))[field] << 10
 
 
 def memory_in_use() -> int:

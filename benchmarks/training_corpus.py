@@ -5,7 +5,6 @@ import gzip
 import itertools
 import json
 import multiprocessing
-import re
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ import pyarrow.parquet
 from rich.console import Console
 from rich.table import Table
 
+from drawbar.memory import counters
 from drawbar.train.corpus import load_corpus
 from drawbar_api.train import Data
 
@@ -47,8 +47,8 @@ def tokenize(path: Path) -> tuple[float, float]:
     """The process's peak resident megabytes, and the seconds."""
     began = time.perf_counter()
     load_corpus(Data(files=[str(path)]), 64, None, path.parent)
-    peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
-    return int(peak) * 1024 / 10**6, time.perf_counter() - began
+    peak = counters(Path("/proc/self/status"))["VmHWM"]
+    return peak * 1024 / 10**6, time.perf_counter() - began
 
 
 def main() -> int:

@@ -12,7 +12,7 @@ from drawbar.checkpoint import Checkpointer, Damaged, GdsUnproven, StorageError,
 from drawbar.checkpoint.buffers import DeviceBuffer
 from drawbar.checkpoint.checksums import BLOCK, DOT64, checksums
 from tests.checkpoint.kvikio_library import activate
-from tests.checkpoint.pretended_gpu import pretend_the_cpu_is_a_gpu
+from tests.checkpoint.pretended_gpu import pretend_posix_mode_is_gds
 from tests.checkpoint.states import frozen, random_tensor
 from tests.ranks import run_ranks
 
@@ -130,7 +130,7 @@ def test_required_gds_fails_with_the_cause_and_preferred_says_what_it_used(tmp_p
 def with_a_pretended_gpu(kvikio, folder):
     """The CPU stands for a GPU, and kvikio's POSIX mode for GDS: only the choices are tested."""
     activate(*kvikio)
-    patch, real_file = pytest.MonkeyPatch().setattr, gds.kvikio_file
+    patch = pytest.MonkeyPatch().setattr
     spare, trials = [0], []
 
     def trial(gpu, path):
@@ -138,11 +138,9 @@ def with_a_pretended_gpu(kvikio, folder):
         if "broken" in path.parts:
             raise RuntimeError("no nvidia-fs")
 
-    patch(gds, "kvikio_file", lambda path, writing, gds: real_file(path, writing=writing, gds=False))
-    pretend_the_cpu_is_a_gpu(patch)
+    pretend_posix_mode_is_gds(patch)
     patch(cuda, "spare_memory", lambda _: spare[0])
     patch(cuda, "try_writing", trial)
-    patch(cuda, "try_reading", lambda *_: None)
 
     def io_of_background_save(checkpointer, name, free):
         spare[0] = free

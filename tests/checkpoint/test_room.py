@@ -10,12 +10,11 @@ import torch.distributed as dist
 
 from benchmarks.checkpoint_costs import peak_of
 from drawbar import memory
-from drawbar.checkpoint import Checkpointer, StorageError, cuda, gds, load, read_manifest
+from drawbar.checkpoint import Checkpointer, StorageError, cuda, load, read_manifest
 from drawbar.checkpoint.buffers import DeviceBuffer, HostBuffer
-from drawbar.checkpoint.gds import kvikio_file as posix_file
 from drawbar.checkpoint.room import Demand, rooms
 from tests.checkpoint.kvikio_library import activate
-from tests.checkpoint.pretended_gpu import pretend_the_cpu_is_a_gpu
+from tests.checkpoint.pretended_gpu import pretend_posix_mode_is_gds, pretend_the_cpu_is_a_gpu
 from tests.ranks import run_ranks
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -143,10 +142,8 @@ def test_only_ranks_that_lack_room_block_and_all_commit(tmp_path):
 def through_gds(kvikio, folder, mode):
     activate(*kvikio)
     patch = pytest.MonkeyPatch().setattr
-    pretend_the_cpu_is_a_gpu(patch)
+    pretend_posix_mode_is_gds(patch)
     patch(cuda, "spare_memory", lambda _: 0)
-    patch(cuda, "try_writing", lambda *_: None)
-    patch(gds, "kvikio_file", lambda path, writing, gds: posix_file(path, writing=writing, gds=False))
     with Checkpointer(gds=mode) as checkpointer:
         return blocks(checkpointer, folder, {"pod": 0}), read_manifest(folder).io == "gds"
 

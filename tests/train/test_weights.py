@@ -1,7 +1,6 @@
 """Reading pretrained weights into a model, and the memory that its first weights take."""
 
 import dataclasses
-import re
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from drawbar.memory import counters
 from drawbar.train import pretrained
 from drawbar.train.config import pretrained_config
 from drawbar.train.learner import build_learner
@@ -122,7 +122,7 @@ def test_a_header_is_not_parsed_again_for_each_expert(tmp_path):
 
 
 def _memory(name):
-    return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    return counters(Path("/proc/self/status"))[name] * 1024
 
 
 def _growth_while_building(folder, from_files):

@@ -28,7 +28,7 @@ _ACCOUNTS = (
 
 def limit() -> int:
     """The machine's memory, or a cgroup's lower limit."""
-    return min([_physical(), *(most for *_, most in _limited_cgroups())])
+    return min([physical(), *(most for *_, most in _limited_cgroups())])
 
 
 def free_by_pool() -> dict[str, int]:
@@ -60,11 +60,11 @@ def memory_cgroups(cgroups: Path, membership: Path) -> Iterator[Path]:
 
 
 def counters(path: Path) -> dict[str, int]:
-    """A long number leaves no space after meminfo's colon."""
-    return {name: int(value) for name, value in re.findall(r"^(\w+)[: ] *(\d+)", path.read_text(), re.M)}
+    """From a file of the kernel's. A long number leaves no space after meminfo's colon."""
+    return {name: int(value) for name, value in re.findall(r"^(\w+)[: \t]+(\d+)", path.read_text(), re.M)}
 
 
-def _physical() -> int:
+def physical() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -72,5 +72,5 @@ def _limited_cgroups() -> Iterator[tuple[Path, _Account, int]]:
     for folder in memory_cgroups(CGROUPS, PROC / "self/cgroup"):
         for account in _ACCOUNTS:
             with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                if (most := int((folder / account.limit).read_text())) < _physical():
+                if (most := int((folder / account.limit).read_text())) < physical():
                     yield folder, account, most

@@ -28,11 +28,12 @@ class Snapshots:
         device = gpu or torch.device("cpu")
         if self._is_on(device, size):
             return self.kept
-        if gpu is None:
-            has_room = self._host_has_room(size, host_room)
-        else:
-            has_room = cuda.spare_memory(gpu) >= size + _SLACK + _GPU_RESERVE
-        return self._on(device, size) if has_room else None
+        if gpu is not None and cuda.spare_memory(gpu) < size + _SLACK + _GPU_RESERVE:
+            return None
+        if gpu is None and (shortfall := self._shortfall(size, host_room)):
+            self._warn_once(shortfall)
+            return None
+        return self._on(device, size)
 
     def for_host_io(
         self, gpu: torch.device | None, size: int, host_room: int | None, prefer_gpu: bool
@@ -40,12 +41,13 @@ class Snapshots:
         if gpu is not None and prefer_gpu and self._gpu_has_plenty(gpu, size):
             return self._on(gpu, size)
         if not isinstance(self.kept, HostBuffer) or len(self.kept.tensor) < size:
+            shortfall = self._shortfall(size, host_room)
             # Given up, its memory would go to torch's cache, and never count as spare again.
-            may_stay = gpu is not None and self._is_on(gpu, size) and cuda.spare_memory(gpu) >= _GPU_RESERVE
-            if may_stay and self._shortfall(size, host_room):
+            if shortfall and gpu and self._is_on(gpu, size) and cuda.spare_memory(gpu) >= _GPU_RESERVE:
                 return self.kept
-            has_room, self.kept = self._host_has_room(size, host_room), None
-            if not has_room:
+            self.kept = None
+            if shortfall:
+                self._warn_once(shortfall)
                 return None
             self.kept = HostBuffer(size + _SLACK)
         self.kept.pin_for(gpu)
@@ -75,12 +77,10 @@ class Snapshots:
         given_up = len(self.kept.tensor) if isinstance(self.kept, HostBuffer) else 0
         return max(0, needed_for_copy(size) - given_up - host_room)
 
-    def _host_has_room(self, size: int, host_room: int | None) -> bool:
-        shortfall = self._shortfall(size, host_room)
-        if shortfall and not self._has_warned:
+    def _warn_once(self, shortfall: int) -> None:
+        if not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "Training waits for saves: this rank needs %.2f GiB more host memory for a copy",
                 shortfall / 2**30,
             )
-        return not shortfall

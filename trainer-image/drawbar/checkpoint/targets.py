@@ -1,11 +1,11 @@
 """Finds or makes the tensor that each saved tensor is read into."""
 
-import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
+from drawbar import memory
 from drawbar.checkpoint import cuda
 from drawbar.checkpoint.errors import Damaged, StateMismatch, malformed
 from drawbar.checkpoint.header import size_of
@@ -24,7 +24,7 @@ class Targets:
         self._filled: dict[Hashable, str] = {}
         self._made: dict[Hashable, torch.Tensor] = {}
         self._built: dict[str, Any] = {}
-        self.room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if room is None else room
+        self.room = memory.physical() if room is None else room
 
     def record(self, name: str) -> TensorRecord:
         if name not in self._records:
