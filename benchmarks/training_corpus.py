@@ -25,6 +25,7 @@ FILES = {
     "one-line.txt": "Text, all on one line",
     "rows.jsonl.gz": "Gzipped JSON Lines",
     "rows.parquet": "Parquet",
+    "chat.jsonl": "Chat, one exchange a row",
 }
 ROW = 1000  # characters
 # Of the corpus's growth. Holding its text or its tokens would take at least 1.
@@ -39,14 +40,22 @@ def write_corpus(path: Path, megabytes: int) -> None:
         path.write_text("".join(rows), encoding="utf-8")
     elif path.suffix == ".gz":
         path.write_bytes(gzip.compress("".join(json.dumps({"text": row}) + "\n" for row in rows).encode(), 1))
+    elif path.stem == "chat":
+        path.write_text("".join(json.dumps(as_chat(row)) + "\n" for row in rows))
     else:
         pyarrow.parquet.write_table(pyarrow.table({"text": rows}), path)  # as one row group
+
+
+def as_chat(text: str) -> dict[str, object]:
+    turns = {"user": text[: ROW // 2], "assistant": text[ROW // 2 :]}
+    return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
 
 
 def tokenize(path: Path) -> tuple[float, float]:
     """The process's peak resident megabytes, and the seconds."""
     began = time.perf_counter()
-    load_corpus(Data(files=[str(path)]), 64, None, path.parent)
+    data = Data(files=[str(path)], format="Chat" if path.stem == "chat" else "Text")
+    load_corpus(data, 2 * ROW, None, path.parent)
     peak = counters(Path("/proc/self/status"))["VmHWM"]
     return peak * 1024 / 10**6, time.perf_counter() - began
 

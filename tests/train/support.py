@@ -76,6 +76,10 @@ def chat(*turns):
     return {"messages": [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]}
 
 
+def chat_corpus(folder, rows, **settings):
+    return corpus_of(written(folder / "chat.jsonl", jsonl(rows)), format="Chat", **settings)
+
+
 def whole_weights(model):
     state = model.state_dict()
     return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in state.items()}

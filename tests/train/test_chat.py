@@ -5,7 +5,8 @@ import pyarrow.parquet
 import pytest
 
 from drawbar.train.tokenizer import load_tokenizer
-from tests.train.support import CHATML, chat, corpus_of, fatal, jsonl, save_tokenizer, written
+from tests.train.chats import CALL, answer
+from tests.train.support import CHATML, chat, chat_corpus, corpus_of, fatal, save_tokenizer
 
 # The first answer repeats the question, and a word of the template.
 TALK = chat("assistant", "assistant", "And 語?", " Två ord \n")
@@ -35,10 +36,6 @@ def learned_runs(corpus, folder):
     runs = itertools.groupby(zip(corpus.tokens.tolist(), corpus.learned, strict=True), lambda pair: pair[1])
     decode = load_tokenizer(folder).decode
     return [decode([token for token, _ in run]).strip() for learned, run in runs if learned]
-
-
-def chat_corpus(folder, rows, **settings):
-    return corpus_of(written(folder / "chat.jsonl", jsonl(rows)), format="Chat", **settings)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -77,6 +74,11 @@ def test_long_conversations_are_cut_and_those_with_no_answer_left_are_counted(tm
             "messages[4].role is 'Assistant ': write 'assistant'",
         ),
         (chat("a"), "no message has the role 'assistant'"),
+        (chat([{"type": "image", "url": "a.png"}], "b"), "messages[0].content[0] must be text"),
+        ({"messages": [answer("a", weight=0.5)]}, "messages[0].weight must be the number 0 or 1"),
+        ({"messages": [answer(tool_calls="look")]}, "messages[0].tool_calls must be a list of objects"),
+        ({"messages": [answer(tool_calls=[{}])]}, "the name in messages[0].tool_calls[0] must be text"),
+        ({"messages": [answer(tool_calls=[CALL])], "tools": "[{"}, "tools must be a list of objects"),
     ],
 )
 def test_a_bad_conversation_is_named_by_its_line(tmp_path, row, expected):

@@ -1,6 +1,7 @@
-"""The real hub client, against a server on loopback that refuses as the hub does."""
+"""The real hub client, against a server on loopback that answers as the hub does."""
 
 import functools
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -9,6 +10,10 @@ import pytest
 
 from drawbar.train import hub
 from tests.train.support import fatal
+
+COMMIT = "a" * 40
+SETTINGS = ["additional_chat_templates/tool_use.jinja", "chat_template.jinja", "config.json"]
+FILES = [*SETTINGS, "model.safetensors", "onnx/config.json"]
 
 
 class Refusing(BaseHTTPRequestHandler):
@@ -22,6 +27,24 @@ class Refusing(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class Serving(Refusing):
+    def do_HEAD(self):
+        name = self.path.partition(f"/resolve/{COMMIT}/")[2]
+        if "/tree/" in self.path:
+            reply = [{"type": "file", "path": each, "size": len(each), "oid": COMMIT} for each in FILES]
+        else:
+            reply = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": each} for each in FILES]}
+        body = (name or json.dumps(reply)).encode()
+        self.send_response(200)
+        for header, value in {"Content-Length": len(body), "ETag": COMMIT, "X-Repo-Commit": COMMIT}.items():
+            self.send_header(header, str(value))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
 
 
 @pytest.fixture
@@ -65,3 +88,9 @@ def test_a_missing_folder_is_not_asked_of_the_hub(server, tmp_path, name):
         "ModelNotFound", hub.fetch, f"{tmp_path}/{name}", None, hub.SETTINGS, tmp_path
     )
     assert not server.authorizations
+
+
+def test_the_settings_include_every_chat_template_and_nothing_else_from_folders(server, tmp_path):
+    server.RequestHandlerClass = Serving
+    folder = hub.fetch("org/model", None, hub.SETTINGS, tmp_path)
+    assert sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*")) == SETTINGS

@@ -1,98 +1,111 @@
-"""Turns a conversation into tokens, and marks those that the assistant says."""
+"""Turns conversations into tokens, and marks those that the loss is taken on."""
 
-import re
-import unicodedata
-from collections.abc import Iterator
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from drawbar.train.rows import bad_data, checked_text, field_values, kind_of
+from drawbar import FatalError
+from drawbar.train.answers import Rendering, Span
+from drawbar.train.chat_template import Refused, Template
+from drawbar.train.conversations import Conversation, is_learned
+from drawbar.train.rows import bad_data
+from drawbar.train.text import in_batches
 
-Messages = list[dict[str, Any]]
-
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
-_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
-
-
-def conversations(path: Path) -> Iterator[tuple[str, Messages]]:
-    if kind_of(path) == "text":
-        raise bad_data(path, "format Chat needs rows, in a .jsonl or .parquet file")
-    for where, messages in field_values(path, "messages"):
-        if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-            raise bad_data(where, "messages must be a list of objects, each with a role and content")
-        # Parquet gives every message all the fields that any has, as nulls.
-        messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
-        for index, message in enumerate(messages):
-            if "tool_calls" in message:
-                message.setdefault("content", "")
-            for field in ("role", "content"):
-                if field not in message:
-                    raise bad_data(where, f"messages[{index}] has no {field}")
-                checked_text(message[field], where, f"messages[{index}].{field}")
-            _check_role(message["role"], where, index)
-        if not any(message["role"] == "assistant" for message in messages):
-            raise bad_data(where, "no message has the role 'assistant', so there is nothing to learn")
-        yield where, messages
+log = logging.getLogger(__name__)
 
 
-def _check_role(role: str, where: str, index: int) -> None:
-    """Templates may have roles of their own. But most would render `Assistant`, and it would go unlearned."""
-    if role not in _USUAL_ROLES:
-        meant = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
-        if meant in _USUAL_ROLES:
-            raise bad_data(where, f"messages[{index}].role is {role[:40]!r}: write {meant!r}")
+@dataclass(frozen=True)
+class Encoded:
+    where: str
+    ids: list[int]
+    learned: NDArray[np.bool_]
+    omissions: set[str]
 
 
-def encode_conversation(
-    tokenizer: Any, messages: Messages, where: str
-) -> tuple[list[int], NDArray[np.bool_]]:
-    """The tokens as the model's chat template renders them, and which of them the loss is taken on."""
+@dataclass(frozen=True)
+class _Rendered:
+    where: str
+    text: str
+    omissions: set[str]
+    answers: list[Span] = field(default_factory=list)
+    tagged: tuple[list[int], list[int]] | None = None
+
+
+def write_conversations(
+    folder: Path, source: Iterable[Conversation], tokenizer: Any, length: int
+) -> Iterator[list[int]]:
+    """Yields each conversation's tokens, cut to one sequence, and writes the rest of what is known of it."""
+    kept = cut = dropped = end = 0
+    where = ""
+    omissions: Counter[str] = Counter()
+    first_omission: dict[str, str] = {}
+    with (folder / "learned").open("wb") as learned_file, (folder / "starts").open("wb") as starts_file:
+        starts_file.write(np.int64(0).tobytes())
+        for row in encode_conversations(tokenizer, source):
+            where, ids, learned = row.where, row.ids[: length + 1], row.learned[: length + 1]
+            omissions.update(row.omissions)
+            first_omission = dict.fromkeys(row.omissions, where) | first_omission
+            if not learned[1:].any():
+                dropped += 1
+                continue
+            kept, cut, end = kept + 1, cut + (len(ids) < len(row.ids)), end + len(ids)
+            learned_file.write(learned.tobytes())
+            starts_file.write(np.int64(end).tobytes())
+            yield ids
+    if dropped and not kept:
+        problem = f"like all the rows before it, has no answer to learn within sequenceLength ({length})"
+        raise bad_data(where, problem)
+    if cut or dropped:
+        message = (
+            "sequenceLength %d cuts %d of %d conversations short, and leaves out %d with nothing to learn"
+        )
+        log.warning(message, length, cut, kept + dropped, dropped)
+    for what, count in sorted(omissions.items()):
+        message = "the chat template leaves out %s in %d of %d conversations, first at %s"
+        log.warning(message, what, count, kept + dropped, first_omission[what])
+
+
+def encode_conversations(tokenizer: Any, source: Iterable[Conversation]) -> Iterator[Encoded]:
+    """The tokens as the model's chat template renders them, and which of them are learned."""
+    if not tokenizer.chat_template:
+        raise FatalError(
+            "NoChatTemplate",
+            "format Chat needs a tokenizer with a chat template: set train.data.tokenizer to one that has it",
+        )
+    plain, with_tools = Template(tokenizer, with_tools=False), Template(tokenizer, with_tools=True)
+    rendered = (_render(with_tools if each.tools else plain, each) for each in source)
+    for batch in in_batches(rendered, lambda row: len(row.text)):
+        texts = ["" if row.tagged else row.text for row in batch]
+        encodings = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
+        for row, encoding in zip(batch, encodings, strict=True):
+            ids, learned = row.tagged or (encoding.ids, _within(row.answers, encoding.offsets))
+            yield Encoded(row.where, ids, np.asarray(learned, dtype=bool), row.omissions)
+
+
+def _render(template: Template, conversation: Conversation) -> _Rendered:
+    where, messages = conversation.where, conversation.messages
     try:
-        if _GENERATION_TAG.search(tokenizer.get_chat_template()):
-            marked = tokenizer.apply_chat_template(
-                messages, return_dict=True, return_assistant_tokens_mask=True
-            )
-            return marked["input_ids"], np.array(marked["assistant_masks"], dtype=bool)
-        text = tokenizer.apply_chat_template(messages, tokenize=False)
-        spans = list(_assistant_spans(tokenizer, messages, text, where))
-    except (jinja2.TemplateError, TypeError) as error:
+        rendering = Rendering(template, conversation)
+        omissions = rendering.omissions()
+        # A template's own tags know nothing of weights.
+        learns_all = all(is_learned(each) for each in messages if each["role"] == "assistant")
+        if learns_all and (tagged := template.tagged_tokens(messages, conversation.tools)):
+            return _Rendered(where, rendering.text, omissions, tagged=tagged)
+        return _Rendered(where, rendering.text, omissions, rendering.answers())
+    except Refused as error:
         raise bad_data(where, f"the chat template refuses it: {error}") from None
-    encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
-    ends = np.array([end for _, end in encoding.offsets])
+
+
+def _within(spans: list[Span], offsets: list[Span]) -> NDArray[np.bool_]:
+    """A token belongs where its last character does, since one may begin with the space before an answer."""
+    ends = np.array([end for _, end in offsets])
     learned = np.zeros(len(ends), dtype=bool)
     for start, end in spans:
         learned |= (start < ends) & (ends <= end)
-    return encoding.ids, learned
-
-
-def _assistant_spans(tokenizer: Any, messages: Messages, text: str, where: str) -> Iterator[tuple[int, int]]:
-    """For templates with no generation tags: where in `text` each answer is, with the token that ends it.
-
-    Rendering ever longer prefixes would not do, since many templates treat the last turn specially. So the
-    whole conversation is rendered with one answer swapped for a mark, and the difference is that answer.
-    """
-    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        mark = "\U0010fffd"
-        swapped = [*messages[:index], {"role": "assistant", "content": mark}, *messages[index + 1 :]]
-        other = tokenizer.apply_chat_template(swapped, tokenize=False)
-        start = _shared_length(text, other)
-        end = len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
-        if mark not in other:
-            raise bad_data(where, f"the chat template leaves out messages[{index}]")
-        rest = text[end:].lstrip()
-        closer = max((token for token in special if rest.startswith(token)), key=len, default="")
-        yield start, (len(text) - len(rest) + len(closer) if closer else end)
-
-
-def _shared_length(first: str, second: str) -> int:
-    length = min(len(first), len(second))
-    left, right = (np.frombuffer(text[:length].encode("utf-32-le"), np.uint32) for text in (first, second))
-    differences = np.flatnonzero(left != right)
-    return int(differences[0]) if len(differences) else length
+    return learned

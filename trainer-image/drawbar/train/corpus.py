@@ -14,15 +14,17 @@ from numpy.typing import NDArray
 
 from drawbar import FatalError, alive
 from drawbar.train.cache import made_once, stamps
-from drawbar.train.chat import conversations, encode_conversation
-from drawbar.train.rows import bad_data, find_files
+from drawbar.train.chat import write_conversations
+from drawbar.train.conversations import conversations
+from drawbar.train.hub import MORE_TEMPLATES
+from drawbar.train.rows import find_files
 from drawbar.train.text import Document, documents, encode_documents
 from drawbar.train.tokenizer import load_tokenizer
 from drawbar_api.train import Data
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # raise it when the same input would give other files
+_VERSIONS = {"Text": 1, "Chat": 2}  # raise one when the same input would give other files
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
     files = find_files(data.files or [])
     chat = data.format == "Chat"
     key = {
-        "version": _VERSION,
+        "version": _VERSIONS[data.format],
         "files": stamps(files) if files else sys.version,
-        "tokenizer": tokenizer_folder and stamps(sorted(tokenizer_folder.glob("*.*"))),
+        "tokenizer": tokenizer_folder and stamps(_tokenizer_files(tokenizer_folder)),
         "reading": [data.format, sequence_length if chat else data.text_field],
     }
 
@@ -52,7 +54,8 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
         _check(files, data)
         tokenizer = load_tokenizer(tokenizer_folder)
         if chat:
-            chunks = _write_conversations(folder, files, tokenizer, sequence_length)
+            rows = (row for path in files for row in conversations(path))
+            chunks = write_conversations(folder, rows, tokenizer, sequence_length)
         else:
             source = (each for path in files for each in documents(path, data.text_field))
             chunks = encode_documents(tokenizer, source if files else _sample())
@@ -67,6 +70,10 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
         starts=np.memmap(folder / "starts", np.int64, "r") if chat else None,
         **facts,
     )
+
+
+def _tokenizer_files(folder: Path) -> list[Path]:
+    return [*sorted(folder.glob("*.*")), *sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
 
 
 def _sample() -> Iterator[Document]:
@@ -89,35 +96,6 @@ def _check(files: list[Path], data: Data) -> None:
             alive()
         if empty:
             log.warning("%s holds no text", path)
-
-
-def _write_conversations(folder: Path, files: list[Path], tokenizer: Any, length: int) -> Iterator[list[int]]:
-    """Yields each conversation's tokens, cut to one sequence, and writes the rest of what is known of it."""
-    if not tokenizer.chat_template:
-        raise FatalError(
-            "NoChatTemplate",
-            "format Chat needs a tokenizer with a chat template: set train.data.tokenizer to one that has it",
-        )
-    kept = cut = dropped = end = 0
-    where = ""
-    with (folder / "learned").open("wb") as learned_file, (folder / "starts").open("wb") as starts_file:
-        starts_file.write(np.int64(0).tobytes())
-        for where, messages in (row for path in files for row in conversations(path)):
-            ids, learned = encode_conversation(tokenizer, messages, where)
-            if not learned[1 : length + 1].any():
-                dropped += 1
-                continue
-            kept, cut, end = kept + 1, cut + (len(ids) > length + 1), end + min(len(ids), length + 1)
-            learned_file.write(learned[: length + 1].tobytes())
-            starts_file.write(np.int64(end).tobytes())
-            yield ids[: length + 1]
-    if dropped and not kept:
-        raise bad_data(where, f"like all the rows before it, has no answer within sequenceLength ({length})")
-    if cut or dropped:
-        message = (
-            "sequenceLength %d cuts %d of %d conversations short, and leaves out %d with no answer in it"
-        )
-        log.warning(message, length, cut, kept + dropped, dropped)
 
 
 def _write_tokens(folder: Path, chunks: Iterator[list[int]], tokenizer: Any) -> None:

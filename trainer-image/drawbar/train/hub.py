@@ -1,5 +1,6 @@
 """Finds the files of a model or a tokenizer: in a folder, or on the Hugging Face hub."""
 
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from drawbar.train.cache import made_once
 # The small files come apart from the weights, so that bad data is found before a long download.
 SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+MORE_TEMPLATES = "additional_chat_templates"  # such as one for conversations with tools
 
 
 def fetch(name: str, revision: str | None, patterns: list[str], cache: Path) -> Path:
@@ -26,15 +28,17 @@ def fetch(name: str, revision: str | None, patterns: list[str], cache: Path) -> 
         # A pod may have no home to write in.
         os.environ.setdefault("HF_XET_CACHE", str(cache / "xet"))
         scratch = folder / ".cache"
+        get = functools.partial(
+            huggingface_hub.snapshot_download,
+            name,
+            revision=revision,
+            local_dir=folder,
+            cache_dir=scratch / "hub",
+        )
         try:
-            huggingface_hub.snapshot_download(
-                name,
-                revision=revision,
-                local_dir=folder,
-                cache_dir=scratch / "hub",
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-            )
+            get(allow_patterns=patterns, ignore_patterns=["*/*"])
+            if (folder / "chat_template.jinja").exists():
+                get(allow_patterns=[f"{MORE_TEMPLATES}/*.jinja"])
         except RevisionNotFoundError:
             raise FatalError("ModelNotFound", f"{name} has no revision {revision}") from None
         except (RepositoryNotFoundError, HFValidationError):

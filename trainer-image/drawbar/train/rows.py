@@ -12,6 +12,8 @@ from typing import Any, Literal, TextIO
 
 from drawbar import FatalError, lookups
 
+Row = dict[str, Any]
+
 _BLOCK = 1 << 16  # characters
 _ROW_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".arrow"}
@@ -76,10 +78,11 @@ def text_blocks(path: Path) -> Iterator[str]:
         yield "\n"
 
 
-def field_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
-    """Where each row of a JSON Lines or Parquet file is, and what it holds in `field`."""
+def read_rows(path: Path, field: str, optional: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
+    """Where each row of a JSON Lines or Parquet file is, and at least those of its fields that are named."""
     with _reading(path):
-        yield from _parquet_values(path, field) if kind_of(path) == "parquet" else _json_values(path, field)
+        parquet = kind_of(path) == "parquet"
+        yield from _parquet_rows(path, field, optional) if parquet else _json_rows(path, field)
 
 
 def checked_text(value: Any, where: str, name: str) -> str:
@@ -92,7 +95,7 @@ def checked_text(value: Any, where: str, name: str) -> str:
     return value
 
 
-def _json_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
+def _json_rows(path: Path, field: str) -> Iterator[tuple[str, Row]]:
     with _open_text(path) as file:
         for number, line in enumerate(file, 1):
             # Joining files leaves their byte order marks at the starts of lines.
@@ -118,10 +121,10 @@ def _json_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
                 raise bad_data(where, "each line must be one JSON object")
             if field not in row:
                 raise _no_field(where, field, list(row))
-            yield where, row[field]
+            yield where, row
 
 
-def _parquet_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
+def _parquet_rows(path: Path, field: str, optional: Sequence[str]) -> Iterator[tuple[str, Row]]:
     import pyarrow
     import pyarrow.parquet
 
@@ -130,10 +133,10 @@ def _parquet_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             if field not in file.schema_arrow.names:
                 raise _no_field(path, field, file.schema_arrow.names)
-            batches = file.iter_batches(batch_size=256, columns=[field], use_threads=False)
-            values = (value for batch in batches for value in batch.column(0).to_pylist())
-            for number, value in enumerate(values, 1):
-                yield f"{path}, row {number}", value
+            columns = [field, *(name for name in optional if name in file.schema_arrow.names)]
+            batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", row
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise bad_data(path, f"not a readable Parquet file ({error})") from None
 

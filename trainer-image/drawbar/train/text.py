@@ -1,12 +1,12 @@
 """Turns documents of any size into tokens, a bounded piece at a time."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from drawbar.train.rows import checked_text, field_values, kind_of, text_blocks
+from drawbar.train.rows import checked_text, kind_of, read_rows, text_blocks
 
 _PIECE = 1 << 14  # characters
 _BATCH = 1 << 18
@@ -15,6 +15,7 @@ _LAST_WORD_BOUNDARY = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LEAD_IN = "\n"
 
 Document = Iterable[str]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ def documents(path: Path, field: str) -> Iterator[Document]:
     if kind_of(path) == "text":
         yield text_blocks(path)
     else:
-        for where, value in field_values(path, field):
-            yield [checked_text(value, where, repr(field))]
+        for where, row in read_rows(path, field):
+            yield [checked_text(row[field], where, repr(field))]
 
 
 def encode_documents(tokenizer: Any, source: Iterable[Document]) -> Iterator[list[int]]:
@@ -39,7 +40,8 @@ def encode_documents(tokenizer: Any, source: Iterable[Document]) -> Iterator[lis
     lead_in = backend.encode(_LEAD_IN, add_special_tokens=False).ids
     opening = [token for token in backend.encode("a").ids[:1] if token == tokenizer.bos_token_id]
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    for batch in _batches(piece for document in source for piece in _pieces(document)):
+    pieces = (piece for document in source for piece in _pieces(document))
+    for batch in in_batches(pieces, lambda piece: len(piece.text)):
         texts = [piece.text if piece.first else _LEAD_IN + piece.text for piece in batch]
         for piece, encoding in zip(
             batch, backend.encode_batch_fast(texts, add_special_tokens=False), strict=True
@@ -69,13 +71,13 @@ def _pieces(document: Document) -> Iterator[_Piece]:
         yield _Piece(text, first, last=True)
 
 
-def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
     """The tokenizer spreads a batch over the cores."""
-    batch: list[_Piece] = []
+    batch: list[T] = []
     size = 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text)
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
         if size >= _BATCH or len(batch) >= 4096:
             yield batch
             batch, size = [], 0

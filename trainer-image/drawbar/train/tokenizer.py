@@ -10,7 +10,11 @@ from drawbar import FatalError
 
 _END = "\0"
 _BYTES_CHAT_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if tools %}tools: {{ tools | tojson }}{{ eos_token }}{% endif %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    "{% for call in message.tool_calls or [] %}{% set function = call.function or call %}"
+    "{{ {'name': function.name, 'arguments': function.arguments} | tojson }}{% endfor %}"
+    "{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
 

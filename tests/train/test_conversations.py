@@ -1,0 +1,139 @@
+"""Chat data with tools, in the forms that people store it."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from drawbar.train import corpus as corpus_module
+from tests.train import chats
+from tests.train.chats import TOOL, answer, call, question, result, shown, tokenizer_with
+from tests.train.support import CHATML, chat, chat_corpus, corpus_of, fatal, save_tokenizer, written
+
+OTHER_TOOL = {"type": "function", "function": {"name": "add", "description": "Sums"}}
+ROWS = [
+    {"messages": [question("Q"), call({"at": "Tromsø"}), result("R"), answer("A")], "tools": [TOOL]},
+    {"messages": [question("P"), call({"far": True})], "tools": [TOOL, OTHER_TOOL]},
+    {"messages": [question("Hi"), answer("Hej")]},
+]
+
+
+def changed_messages(change):
+    return [row | {"messages": [change(message) for message in row["messages"]]} for row in ROWS]
+
+
+def changed_arguments(change):
+    def changed(message):
+        calls = message.get("tool_calls")
+        return call(change(calls[0]["function"]["arguments"])) if calls else message
+
+    return changed_messages(changed)
+
+
+FORMS = {
+    "as is": ROWS,
+    "arguments as text": changed_arguments(lambda arguments: json.dumps(arguments, separators=(",", ":"))),
+    "null content": changed_messages(lambda each: each | {"content": each["content"] or None}),
+    "empty calls": changed_messages(lambda each: {"tool_calls": []} | each),
+    "calls as text": changed_messages(
+        lambda each: each | {"tool_calls": json.dumps(each.get("tool_calls", []))}
+    ),
+    "content in parts": changed_messages(
+        lambda each: each | {"content": [{"type": "text", "text": letter} for letter in each["content"]]}
+    ),
+    "each message as text": changed_messages(json.dumps),
+    "columns as text": [{key: json.dumps(value) for key, value in row.items()} for row in ROWS],
+}
+
+
+def stored(path, rows):
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+        return path
+    return written(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_tokens(tmp_path, form, suffix):
+    corpus = corpus_of(stored(tmp_path / f"a.{suffix}", FORMS[form]), format="Chat", length=400)
+    first, second = (
+        '{"name": "look", "arguments": {"at": "Tromsø"}}',
+        '{"name": "look", "arguments": {"far": true}}',
+    )
+    assert corpus.tokens.tobytes().decode().split("\0") == [
+        *(f"tools: {json.dumps([TOOL])}", "user: Q", f"assistant: {first}", "tool: R", "assistant: A"),
+        *(f"tools: {json.dumps([TOOL, OTHER_TOOL])}", "user: P", f"assistant: {second}"),
+        *("user: Hi", "assistant: Hej", ""),
+    ]
+    assert corpus.tokens[corpus.learned].tobytes().decode() == f"{first}\0A\0{second}\0Hej\0"
+
+
+def test_a_parquet_map_holds_arguments(tmp_path):
+    text = pyarrow.string()
+    calls = pyarrow.list_(pyarrow.struct({"name": text, "arguments": pyarrow.map_(text, text)}))
+    schema = pyarrow.schema({"messages": pyarrow.list_(pyarrow.struct({"role": text, "tool_calls": calls}))})
+    row = {"messages": [answer(tool_calls=[{"name": "look", "arguments": [("at", "Oslo")]}])]}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row], schema), tmp_path / "a.parquet")
+    assert b'"arguments": {"at": "Oslo"}' in corpus_of(tmp_path / "a.parquet", format="Chat").tokens.tobytes()
+
+
+def test_a_null_argument_in_json_is_kept():
+    assert '⟦look{"at": null}<|end|>⟧' in shown(chats.PLAIN, [question("Q"), call({"at": None})])
+
+
+def test_arguments_that_are_no_json_are_kept_only_where_the_template_takes_text():
+    messages = [question("Q"), call("print(1)")]
+    assert "⟦lookprint(1)<|end|>⟧" in shown(chats.TEXT_ARGUMENTS, messages)
+    message = fatal("BadData", shown, chats.PLAIN, messages)
+    assert message == "row: the arguments in messages[1].tool_calls[0] must be a JSON object"
+
+
+def test_half_a_surrogate_pair_in_arguments_is_named():
+    assert "surrogate" in fatal("BadData", shown, chats.PLAIN, [question("Q"), call({"at": "\ud83d"})])
+
+
+def test_tools_are_not_repeated_after_a_system_message_that_lists_them():
+    def with_system(text):
+        return shown(chats.PLAIN, [{"role": "system", "content": text}, answer("A")], tools=[TOOL])
+
+    assert with_system(f"Your tools: {json.dumps(TOOL)}").count('"look"') == 1
+    assert with_system("Always look first").count('"look"') == 1
+
+
+@pytest.mark.parametrize("tools", ["hammer", ["saw"], "", "[]", None])
+def test_beside_no_call_a_tools_field_may_mean_something_else(tools):
+    messages = chat("Q", "A")["messages"]
+    assert shown(chats.PLAIN, messages, tools=tools) == shown(chats.PLAIN, messages)
+
+
+def test_rows_with_tools_get_the_template_for_tools_and_an_edit_of_it_is_seen(tmp_path):
+    folder = tmp_path / "tokenizer"
+    tokenizer = tokenizer_with({"default": chats.OPEN, "tool_use": chats.PLAIN})
+    tokenizer.save_pretrained(folder)
+    path = stored(tmp_path / "a.jsonl", ROWS[1:])
+
+    def text():
+        return tokenizer.decode(corpus_of(path, format="Chat", tokenizer=folder, length=400).tokens.tolist())
+
+    assert text().startswith("<|start|>tools") and text().endswith("\n<|user|>Hi<|assistant|>Hej<|user|>")
+    written(folder / "additional_chat_templates/tool_use.jinja", "Edited" + chats.PLAIN)
+    assert text().startswith("Edited<|start|>tools")
+
+
+def test_omissions_are_counted_once_with_the_first_line(tmp_path, caplog):
+    rows = [chat("Q", "A"), *[chat("Q", "A") | {"tools": [TOOL]}] * 2]
+    chat_corpus(tmp_path, rows, tokenizer=save_tokenizer(tmp_path / "tokenizer", template=CHATML))
+    where = f"{tmp_path}/chat.jsonl, line 2"
+    assert caplog.messages == [
+        f"the chat template leaves out the tools in 2 of 3 conversations, first at {where}"
+    ]
+
+
+def test_tokens_that_an_earlier_release_cached_are_made_again(tmp_path, monkeypatch):
+    path = stored(tmp_path / "a.jsonl", ROWS)
+    with monkeypatch.context() as earlier:
+        earlier.setitem(corpus_module._VERSIONS, "Chat", 1)
+        stale = corpus_of(path, format="Chat").folder
+    assert corpus_of(path, format="Chat").folder != stale

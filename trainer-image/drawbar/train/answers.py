@@ -1,0 +1,153 @@
+"""Which stretches of a rendered conversation the model must learn to say, and what the template left out."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from drawbar.train.chat_template import Template
+from drawbar.train.conversations import Conversation, function_of, is_learned
+from drawbar.train.rows import bad_data, checked_text
+from drawbar.train.tracing import Kind, Part, trace
+
+Span = tuple[int, int]
+
+_STAND_IN = "\U0010fffd"
+_STAND_IN_WORDS = "drawbar_stand_in"
+_ADVICE = "change the row, or set train.data.tokenizer to one whose template shows it"
+
+
+class Rendering:
+    def __init__(self, template: Template, conversation: Conversation) -> None:
+        self._template, self._conversation = template, conversation
+        self._messages, self._where = conversation.messages, conversation.where
+        self._check_arguments()
+        self.text = checked_text(template.render(self._messages, conversation.tools), self._where, "the row")
+        self._parts = trace(template, conversation, self.text)
+
+    def answers(self) -> list[Span]:
+        """Each from where the model starts to write, through the token at which it stops."""
+        learned = (index for index, message in enumerate(self._messages) if is_learned(message))
+        return [span for index in learned for span in self._traced(index) or [self._by_difference(index)]]
+
+    def omissions(self) -> set[str]:
+        """What the template left out that training can do without. Anything else is bad data."""
+        found = set() if self._conversation.tools is None or self._template.shows_tools else {"the tools"}
+        last_answer = max(i for i, message in enumerate(self._messages) if message["role"] == "assistant")
+        for index, message in enumerate(self._messages):
+            for number, call in enumerate(self._of(index, "call")):
+                if not call.shown:
+                    raise self._left_out(f"messages[{index}].tool_calls[{number}]")
+            # Templates drop the reasoning of earlier turns by design.
+            if index == last_answer and self._lacks(index, "reasoning"):
+                found.add("the last answer's reasoning")
+            if not self._lacks(index, "words") or self._shows_other_words(index):
+                continue
+            if "tool_calls" in message:
+                found.add("the text beside a tool call")
+            elif message["role"] == "system":
+                found.add("a system message")
+            else:
+                role = message["role"][:40]
+                raise self._left_out(f"messages[{index}], whose role is {role!r}")
+        return found
+
+    def _check_arguments(self) -> None:
+        for index, message in enumerate(self._messages):
+            for number, call in enumerate(message.get("tool_calls", ())):
+                if (
+                    isinstance(function_of(call)["arguments"], str)
+                    and not self._template.takes_text_arguments
+                ):
+                    name = f"messages[{index}].tool_calls[{number}]"
+                    raise bad_data(self._where, f"the arguments in {name} must be a JSON object")
+
+    def _left_out(self, what: str) -> Exception:
+        return bad_data(self._where, f"the chat template leaves out {what}; {_ADVICE}")
+
+    def _of(self, index: int, kind: Kind) -> list[Part]:
+        return [part for part in self._parts[index] if part.kind == kind]
+
+    def _lacks(self, index: int, kind: Kind) -> bool:
+        parts = self._of(index, kind)
+        return bool(parts) and not any(part.shown for part in parts)
+
+    def _shows_other_words(self, index: int) -> bool:
+        """A mark is also lost where a template cuts off only the start, such as thoughts in its own tags."""
+        return _STAND_IN_WORDS in self._with(index, self._messages[index] | {"content": _STAND_IN_WORDS})
+
+    def _with(self, index: int, message: dict[str, str]) -> str:
+        messages = [*self._messages[:index], message, *self._messages[index + 1 :]]
+        return self._template.render(messages, self._conversation.tools)
+
+    def _traced(self, index: int) -> list[Span]:
+        """Empty where the marks do not tell."""
+        words = next(((start, self._through_ending(end)) for start, end in self._words(index)), None)
+        calls = [part.position for part in self._of(index, "call") if part.position is not None]
+        if "tool_calls" in self._messages[index]:
+            ending = self._template.call_ending
+            if not calls or not ending or (end := self.text.find(ending, max(calls))) < 0:
+                return []
+            # Gemma 4 puts the results within the turn, ahead of its words.
+            return [(self._start(index), end + len(ending)), *([words] if words and words[0] > end else [])]
+        if words is None:
+            return []
+        if any(part.shown for part in self._of(index, "reasoning")):
+            return [(self._start(index), words[1])]
+        # Space or thoughts ahead of the words may or may not be in the text.
+        return [words] if self.text.startswith(self._messages[index]["content"].rstrip(), words[0]) else []
+
+    def _words(self, index: int) -> Iterator[Span]:
+        """Where they stand, if the template wrote them unchanged."""
+        for part in self._of(index, "words"):
+            if part.position is not None:
+                start = part.position - len(part.text[: part.marked_at].lstrip())
+                if self.text.startswith(words := part.text.strip(), start):
+                    yield start, start + len(words)
+
+    def _start(self, index: int) -> int:
+        """The end of the last header between the earlier messages and this one's first part."""
+        first = min(self._positions(index))
+        header = self._template.header_after(self._messages[index - 1]["role"] if index else "")
+        start = self.text.rfind(header.stem, self._said_before(index, first), first)
+        if start < 0 or not header.stem:
+            return self._by_difference(index)[0]
+        written = [form for form in (header.stem, *header.forms) if self.text.startswith(form, start, first)]
+        return start + max(map(len, written))
+
+    def _said_before(self, index: int, limit: int) -> int:
+        """How far the earlier messages are known to reach."""
+        for earlier in reversed(range(index)):
+            places = [*self._positions(earlier), *(end for _, end in self._words(earlier))]
+            if known := [at for at in places if at <= limit]:
+                return max(known)
+        return 0
+
+    def _positions(self, index: int) -> list[int]:
+        return [part.position for part in self._parts[index] if part.position is not None]
+
+    def _by_difference(self, index: int) -> Span:
+        """Renders the whole conversation with a stand-in for this answer: the difference is the answer.
+
+        Rendering ever longer prefixes would not do, since many templates treat the last turn specially.
+        """
+        text, other = self.text, self._with(index, {"role": "assistant", "content": _STAND_IN})
+        if _STAND_IN not in other:
+            raise self._left_out(f"messages[{index}]")
+        start = _shared_length(text, other)
+        end = len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
+        return start, self._through_ending(end)
+
+    def _through_ending(self, end: int) -> int:
+        after = end
+        while self.text[after : after + 1].isspace():
+            after += 1
+        token, ending = self._template.special_token.match(self.text, after), self._template.answer_ending
+        length = max(len(token[0]) if token else 0, len(ending) if self.text.startswith(ending, after) else 0)
+        return after + length if length else end
+
+
+def _shared_length(first: str, second: str) -> int:
+    length = min(len(first), len(second))
+    left, right = (np.frombuffer(text[:length].encode("utf-32-le"), np.uint32) for text in (first, second))
+    differences = np.flatnonzero(left != right)
+    return int(differences[0]) if len(differences) else length

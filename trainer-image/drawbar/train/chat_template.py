@@ -1,0 +1,180 @@
+"""A tokenizer's chat template, and its habits, which are found by rendering small samples."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from drawbar.train.conversations import Message, Tools, changed_call, function_of
+
+_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
+
+_QUESTION = {"role": "user", "content": "sample_question"}
+_ANSWER = {"role": "assistant", "content": "sample_answer"}
+_NEXT_QUESTION = {"role": "user", "content": "sample_sequel"}
+_ARGUMENTS = {"sample_key": "sample_value"}
+_FUNCTION = {"name": "sample_tool", "arguments": _ARGUMENTS}
+_ID = "a1b2c3d4e"  # Mistral's templates demand nine characters
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": _ID, "type": "function", "function": _FUNCTION, **_FUNCTION}],
+}
+_RESULT = {"role": "tool", "name": "sample_tool", "tool_call_id": _ID, "content": "sample_result"}
+_SCHEMA = {
+    "name": "sample_tool",
+    "description": "sample_purpose",
+    "parameters": {
+        "type": "object",
+        "properties": {"sample_key": {"type": "string", "description": "any"}},
+        "required": ["sample_key"],
+    },
+}
+_TOOL = {"type": "function", "function": _SCHEMA, **_SCHEMA}
+
+
+class Refused(Exception):
+    """The template raised an error for these messages."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a template writes ahead of the model's own words."""
+
+    stem: str  # every form starts with it
+    forms: tuple[str, ...]  # such as with and without an empty block of thoughts
+
+
+class Template:
+    """`with_tools` is for rows that have tools: some tokenizers have another template for those."""
+
+    def __init__(self, tokenizer: Any, with_tools: bool) -> None:
+        self._tokenizer = tokenizer
+        self._sample_tools = [_TOOL] if with_tools else None
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.special_token = re.compile("|".join(map(re.escape, sorted(special, key=len)[::-1])) or "(?!)")
+
+    def render(self, messages: list[Message], tools: Tools) -> str:
+        text: str = self._apply(self._with_its_arguments(messages), tools, tokenize=False)
+        last = messages[-1]
+        if last["role"] == "assistant" and self._leaves_answers_open and not self._tagged:
+            text += self.call_ending if "tool_calls" in last else self.answer_ending
+        return text
+
+    def tagged_tokens(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[int]] | None:
+        """The tokens and which of them are learned, if the template says so itself."""
+        if not self._tagged:
+            return None
+        messages = self._with_its_arguments(messages)
+        encoded = self._apply(messages, tools, return_dict=True, return_assistant_tokens_mask=True)
+        return encoded["input_ids"], encoded["assistant_masks"]
+
+    def header_after(self, role: str) -> Header:
+        return self._header_after_result if role == "tool" else self._header_after_question
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return "sample_tool" in self._sample([_QUESTION, _ANSWER])
+
+    @cached_property
+    def takes_text_arguments(self) -> bool:
+        """Other templates fail on a call whose arguments are text, or put them in quotes."""
+        return json.dumps(_ARGUMENTS) in self._sample([_QUESTION, _with_text_arguments(_CALL)])
+
+    @cached_property
+    def answer_ending(self) -> str:
+        """What follows an answer's text, up to where the model stops."""
+        return self._ending([_QUESTION, _ANSWER], _NEXT_QUESTION, "sample_answer")
+
+    @cached_property
+    def call_ending(self) -> str:
+        """The token at which the model stops after its calls, if there is one."""
+        ending = self._ending(self._with_its_arguments([_QUESTION, _CALL]), _RESULT, "sample_value")
+        return str(["", *self.special_token.findall(ending)][-1])
+
+    @cached_property
+    def _tagged(self) -> bool:
+        return bool(_GENERATION_TAG.search(self._tokenizer.get_chat_template(tools=self._sample_tools)))
+
+    @cached_property
+    def _leaves_answers_open(self) -> bool:
+        """As GLM's do: its model stops by starting the next turn, and the last answer has none."""
+        return self._sample([_QUESTION, _ANSWER]).rstrip().endswith("sample_answer")
+
+    @cached_property
+    def _needs_text_arguments(self) -> bool:
+        as_object = self._sample([_QUESTION, _CALL])
+        return self.takes_text_arguments and (
+            "sample_value" not in as_object or repr(_ARGUMENTS) in as_object
+        )
+
+    @cached_property
+    def _header_after_question(self) -> Header:
+        return self._header([_QUESTION])
+
+    @cached_property
+    def _header_after_result(self) -> Header:
+        return self._header(self._with_its_arguments([_QUESTION, _CALL, _RESULT]))
+
+    def _header(self, before: list[Message]) -> Header:
+        samples = [
+            self._sample(before, add_generation_prompt=True),
+            self._sample([*before, _ANSWER]),
+            self._sample([*before, _ANSWER, _NEXT_QUESTION]),
+        ]
+        forms = [
+            _after(before[-1]["content"], each).partition("sample_answer")[0] for each in samples if each
+        ]
+        stem = self._common_start(forms)
+        # What comes before the last special token belongs to the previous message, and varies with it.
+        start = max((token.start() for token in self.special_token.finditer(stem)), default=0)
+        return Header(stem[start:], tuple(form[start:] for form in forms))
+
+    def _ending(self, messages: list[Message], following: Message, last_words: str) -> str:
+        at_the_end = _after(last_words, self._sample(messages))
+        followed = _after(last_words, self._sample([*messages, following]))
+        ending, eos = self._common_start([at_the_end, followed]).strip(), self._tokenizer.eos_token or ""
+        if self._leaves_answers_open:
+            opener = self.special_token.match(followed.lstrip().removeprefix(ending).lstrip())
+            return ending + (opener[0] if opener else eos)
+        return "".join(ending.partition(eos)[:2]) if eos else ending
+
+    def _common_start(self, texts: list[str]) -> str:
+        """It never ends within a special token, though those of one model all start alike."""
+        units = [re.findall(f"{self.special_token.pattern}|.", text, re.DOTALL) for text in texts]
+        return "".join(
+            same[0] for same in takewhile(lambda each: len(set(each)) == 1, zip(*units, strict=False))
+        )
+
+    def _with_its_arguments(self, messages: list[Message]) -> list[Message]:
+        return [
+            _with_text_arguments(each) if "tool_calls" in each and self._needs_text_arguments else each
+            for each in messages
+        ]
+
+    def _sample(self, messages: list[Message], **options: Any) -> str:
+        try:
+            return str(self._apply(messages, self._sample_tools, tokenize=False, **options))
+        except Refused:
+            return ""
+
+    def _apply(self, messages: list[Message], tools: Tools, **options: Any) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tools=tools, **options)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Refused(error) from None
+
+
+def _after(words: str, text: str) -> str:
+    return text.partition(words)[2]
+
+
+def _with_text_arguments(message: Message) -> Message:
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = function_of(call)["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        calls.append(changed_call(call, arguments=text))
+    return message | {"tool_calls": calls}

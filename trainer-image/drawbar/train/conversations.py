@@ -1,0 +1,140 @@
+"""Reads rows of chat data, and brings the forms that people store into the one that templates expect."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from drawbar.train.rows import bad_data, checked_text, kind_of, read_rows
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    where: str
+    messages: list[Message]
+    tools: Tools
+
+
+def conversations(path: Path) -> Iterator[Conversation]:
+    kind = kind_of(path)
+    if kind == "text":
+        raise bad_data(path, "format Chat needs rows, in a .jsonl or .parquet file")
+    for where, row in read_rows(path, "messages", optional=["tools"]):
+        yield conversation_of(_without_padding(row) if kind == "parquet" else row, where)
+
+
+def conversation_of(row: dict[str, Any], where: str) -> Conversation:
+    given = _objects(row.get("messages"))
+    if given is None:
+        raise bad_data(where, "messages must be a list of objects, each with a role and content")
+    messages = [_message(each, where, f"messages[{index}]") for index, each in enumerate(given)]
+    if not any(message["role"] == "assistant" for message in messages):
+        raise bad_data(where, "no message has the role 'assistant', so there is nothing to learn")
+    tools = _objects(row.get("tools") or [])
+    # Beside no call, the field may well mean something else.
+    if tools is None and any("tool_calls" in message for message in messages):
+        raise bad_data(where, "tools must be a list of objects, or JSON text of one")
+    return Conversation(where, messages, tools if tools and not _lists_them(messages[0], tools) else None)
+
+
+def is_learned(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
+def function_of(entry: dict[str, Any]) -> dict[str, Any]:
+    """The part of a tool or a call that has its name. Some data leaves out the wrapping around it."""
+    function = entry.get("function")
+    return function if isinstance(function, dict) else entry
+
+
+def changed_call(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    function = function_of(call)
+    return call | (changes if function is call else {"function": function | changes})
+
+
+def _message(given: Message, where: str, name: str) -> Message:
+    message = {key: value for key, value in given.items() if value is not None}
+    calls = _objects(message.get("tool_calls") or [])
+    if calls is None:
+        raise bad_data(where, f"{name}.tool_calls must be a list of objects")
+    if "tool_calls" in message:
+        message.setdefault("content", "")
+        del message["tool_calls"]
+    if calls:
+        message["tool_calls"] = [
+            _call(each, where, f"{name}.tool_calls[{n}]") for n, each in enumerate(calls)
+        ]
+    if isinstance(message.get("content"), list):
+        message["content"] = _joined_parts(message["content"], where, name)
+    for field in ("role", "content"):
+        if field not in message:
+            raise bad_data(where, f"{name} has no {field}")
+        checked_text(message[field], where, f"{name}.{field}")
+    _check_role(message["role"], where, name)
+    if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1):
+        raise bad_data(where, f"{name}.weight must be the number 0 or 1")
+    return message
+
+
+def _call(call: dict[str, Any], where: str, name: str) -> dict[str, Any]:
+    function = function_of(call)
+    checked_text(function.get("name"), where, f"the name in {name}")
+    arguments = function.get("arguments") or {}
+    parsed = _parsed(arguments)
+    return changed_call(call, arguments=parsed if isinstance(parsed, dict) else arguments)
+
+
+def _joined_parts(parts: list[Any], where: str, name: str) -> str:
+    for index, part in enumerate(parts):
+        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise bad_data(where, f'{name}.content[{index}] must be text: {{"type": "text", "text": "..."}}')
+    return "".join(part["text"] for part in parts)
+
+
+def _check_role(role: str, where: str, name: str) -> None:
+    """Templates may have roles of their own. But most would render `Assistant`, and it would go unlearned."""
+    if role not in _USUAL_ROLES:
+        meant = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
+        if meant in _USUAL_ROLES:
+            raise bad_data(where, f"{name}.role is {role[:40]!r}: write {meant!r}")
+
+
+def _lists_them(first: Message, tools: list[dict[str, Any]]) -> bool:
+    """Some data has its tools in the system message too, and a template would add them a second time."""
+    names = [function_of(tool).get("name") for tool in tools]
+    return first["role"] == "system" and all(
+        f'"{name}"' in first["content"] or f"'{name}'" in first["content"] for name in names
+    )
+
+
+def _objects(value: Any) -> list[dict[str, Any]] | None:
+    """Tables hold objects of varying shape as JSON text: the whole list, or each of its items."""
+    items = _parsed(value)
+    if not isinstance(items, list):
+        return None
+    items = [_parsed(item) for item in items]
+    return items if all(isinstance(item, dict) for item in items) else None
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _without_padding(value: Any) -> Any:
+    """Parquet gives every object all the fields that any in its column has, as nulls, and a map as pairs."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _without_padding(each) for key, each in value.items() if each is not None}
+    return [_without_padding(each) for each in value] if isinstance(value, list) else value
