@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+from tokenizers import AddedToken
 
 from tests.train import chats
 from tests.train.chats import TOOL, answer, bracketed, call, encoded, question, result, shown, tokenizer_with
@@ -23,8 +24,8 @@ def learned(template, messages):
         ("PLAIN", ['look{"at": 1}<|end|>', "A<|end|>"]),
         ("TEXT_ARGUMENTS", ['look{"at": 1}<|end|>', "A<|end|>"]),
         ("TAGGED", ['look{"at": 1}<|end|>', "A<|end|>"]),
-        ("THINKING", ['look{"at": 1}<|end|>', "A<|end|>"]),
-        ("CHANNELS", [' to=look<|body|>{"at": 1}<|call|>', "A<|end|>"]),
+        ("THINKING", ['<think></think>look{"at": 1}<|end|>', "<think></think>A<|end|>"]),
+        ("CHANNELS", [' to=look<|body|>{"at": 1}<|call|>', "<|body|>A<|end|>"]),
         ("INLINE_RESULTS", ['look{"at": 1}<|call|>', "A<|end|>"]),
         ("OPEN", ['look{"at": 1}<|tool|>', "A<|user|>"]),
     ],
@@ -32,6 +33,12 @@ def learned(template, messages):
 def test_a_call_is_learned_through_its_stop_and_its_result_is_not(template, expected):
     assert learned(getattr(chats, template), ERRAND) == expected
     assert learned(getattr(chats, template), ERRAND[:2]) == expected[:1]
+
+
+def test_only_beside_tools_is_it_learned_that_an_answer_has_no_reasoning():
+    messages = [question("Q"), answer("A")]
+    assert shown(chats.THINKING, messages).endswith("\n<think></think>⟦A<|end|>⟧")
+    assert shown(chats.THINKING, messages, tools=[TOOL]).endswith("\n⟦<think></think>A<|end|>⟧")
 
 
 def test_words_that_a_template_puts_behind_the_result_are_learned():
@@ -63,6 +70,35 @@ def test_reasoning_is_learned_from_where_the_prompt_ends(last):
     assert learned(chats.THINKING, messages) == ["A<|end|>", "<think>Hm</think>B<|end|>"]
     prompted = chats.THINKING.removesuffix("{% endif %}") + "<think>{% endif %}"
     assert learned(prompted, messages) == ["A<|end|>", "Hm</think>B<|end|>"]
+
+
+@pytest.mark.parametrize("header", ["{{ m.role }}: ", " {{ m.role | upper }} ", "### {{ m.role }}{{ '\n' }}"])
+@pytest.mark.parametrize(
+    "content", ["<think> Hm </think> A", "<think>\nHm\n</think>\nA", "<think></think> A", " A"]
+)
+def test_all_of_an_answer_is_learned_under_a_template_of_plain_text(header, content):
+    template = "{% for m in messages %}" + header + "{{ m.content }}{{ eos_token }}{% endfor %}"
+    for each in (template, template.replace("{{ eos_token", "{{ eos_token if m.role == 'assistant'")):
+        assert learned(each, [question("Q"), answer(content)]) == [content + "\0"]
+
+
+def test_an_end_that_the_data_has_already_is_not_added_again():
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '\n' }}{% endfor %}"
+    assert shown(template, [question("Q"), answer("A\0")]) == "user: Q\nassistant: ⟦A\0⟧\n"
+
+
+def test_tokens_that_swallow_space_end_an_answer_and_stay_out_of_its_start():
+    template = "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}<over>{{ '\n' }}{% endfor %}"
+    tokenizer = tokenizer_with(template)
+    tokenizer.add_tokens([AddedToken(each, rstrip=True, special=True) for each in ("<assistant>", "<over>")])
+    row = encoded(tokenizer, [question("Q"), answer("A"), question("P"), answer(" B")])
+    assert re.findall("⟦(.*?)⟧", bracketed(tokenizer, row.ids, row.learned)) == ["A<over>", "B<over>"]
+
+
+def test_a_call_that_the_content_spells_out_needs_no_template_for_calls():
+    spelled = '{"name": "look"}'
+    template = chats.PLAIN.replace("m.tool_calls or []", "[]")
+    assert learned(template, [question("Q"), call({}, spelled)]) == [spelled + "<|end|>"]
 
 
 def test_a_turn_of_several_messages_is_learned_whole():
@@ -125,8 +161,14 @@ def test_what_training_can_do_without_is_noted():
     assert not encoded(tokenizer_with(chats.PLAIN), messages, tools=[TOOL]).omissions
 
 
-def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(monkeypatch):
-    tokenizer = tokenizer_with(chats.PLAIN)
+@pytest.mark.parametrize(
+    "messages",
+    [ERRAND, [question("Q"), answer("\n A")], [question("Q"), answer("<think>Hm</think>\n\nA")]],
+    ids=["calls", "space", "reasoning"],
+)
+@pytest.mark.parametrize("name", ["PLAIN", "THINKING"])
+def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(monkeypatch, name, messages):
+    tokenizer = tokenizer_with(getattr(chats, name))
     apply, renderings = tokenizer.apply_chat_template, []
 
     def counting(*args, **options):
@@ -136,7 +178,7 @@ def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(monkeypa
     monkeypatch.setattr(tokenizer, "apply_chat_template", counting)
     for rounds in (2, 40):
         renderings.append(0)
-        encoded(tokenizer, ERRAND * rounds)
+        encoded(tokenizer, messages * rounds)
     assert renderings[0] == renderings[1] > 0
 
 

@@ -78,7 +78,10 @@ def test_long_conversations_are_cut_and_those_with_no_answer_left_are_counted(tm
         ({"messages": [answer("a", weight=0.5)]}, "messages[0].weight must be the number 0 or 1"),
         ({"messages": [answer(tool_calls="look")]}, "messages[0].tool_calls must be a list of objects"),
         ({"messages": [answer(tool_calls=[{}])]}, "the name in messages[0].tool_calls[0] must be text"),
-        ({"messages": [answer(tool_calls=[CALL])], "tools": "[{"}, "tools must be a list of objects"),
+        (
+            {"messages": [answer(function_call=CALL["function"])]},
+            "messages[0].function_call is an older form",
+        ),
     ],
 )
 def test_a_bad_conversation_is_named_by_its_line(tmp_path, row, expected):

@@ -1,6 +1,7 @@
 """Chat data with tools, in the forms that people store it."""
 
 import json
+import math
 
 import pyarrow
 import pyarrow.parquet
@@ -8,7 +9,7 @@ import pytest
 
 from drawbar.train import corpus as corpus_module
 from tests.train import chats
-from tests.train.chats import TOOL, answer, call, question, result, shown, tokenizer_with
+from tests.train.chats import TOOL, answer, call, encoded, question, result, shown, tokenizer_with
 from tests.train.support import CHATML, chat, chat_corpus, corpus_of, fatal, save_tokenizer, written
 
 OTHER_TOOL = {"type": "function", "function": {"name": "add", "description": "Sums"}}
@@ -19,8 +20,19 @@ ROWS = [
 ]
 
 
-def changed_messages(change):
-    return [row | {"messages": [change(message) for message in row["messages"]]} for row in ROWS]
+def changed_messages(change, change_tool=dict):
+    return [
+        {"messages": [*map(change, row["messages"])], "tools": [*map(change_tool, row.get("tools", []))]}
+        for row in ROWS
+    ]
+
+
+def bare_calls(message):
+    """As LangChain writes them."""
+    calls = [
+        {"name": "look", "args": each["function"]["arguments"]} for each in message.get("tool_calls", [])
+    ]
+    return message | {"tool_calls": calls}
 
 
 def changed_arguments(change):
@@ -42,6 +54,8 @@ FORMS = {
     "content in parts": changed_messages(
         lambda each: each | {"content": [{"type": "text", "text": letter} for letter in each["content"]]}
     ),
+    "gaps as NaN": changed_messages(lambda each: {"weight": math.nan} | each),
+    "bare calls and tools": changed_messages(bare_calls, lambda tool: tool["function"]),
     "each message as text": changed_messages(json.dumps),
     "columns as text": [{key: json.dumps(value) for key, value in row.items()} for row in ROWS],
 }
@@ -99,13 +113,43 @@ def test_tools_are_not_repeated_after_a_system_message_that_lists_them():
         return shown(chats.PLAIN, [{"role": "system", "content": text}, answer("A")], tools=[TOOL])
 
     assert with_system(f"Your tools: {json.dumps(TOOL)}").count('"look"') == 1
-    assert with_system("Always look first").count('"look"') == 1
+    assert with_system("Use the tool 'look' first").count('"look"') == 1
 
 
-@pytest.mark.parametrize("tools", ["hammer", ["saw"], "", "[]", None])
+@pytest.mark.parametrize("tools", ["hammer", ["saw"], [{"id": 3}], "", "[]", "null", math.nan, None])
 def test_beside_no_call_a_tools_field_may_mean_something_else(tools):
     messages = chat("Q", "A")["messages"]
     assert shown(chats.PLAIN, messages, tools=tools) == shown(chats.PLAIN, messages)
+
+
+@pytest.mark.parametrize(
+    ("tools", "given", "lost"),
+    [
+        (TOOL, True, False),
+        ("null", False, False),
+        (["look"], False, True),
+        ("[{", False, True),
+        ([TOOL, {"type": "code_interpreter"}], True, True),
+        ([OTHER_TOOL], False, True),
+    ],
+)
+def test_tools_that_a_template_cannot_take_are_counted_and_the_row_is_learned(tools, given, lost):
+    picky = "{% for tool in tools or [] %}{{ tool.function.parameters.type }}{% endfor %}" + chats.PLAIN
+    tokenizer = tokenizer_with(picky)
+    row = encoded(tokenizer, [question("Q"), call({})], tools=tools)
+    assert ("<|start|>tools" in tokenizer.decode(row.ids)) == given
+    assert row.omissions == ({"the tools"} if lost else set())
+
+
+def test_a_bare_call_is_wrapped_only_for_a_template_that_needs_it():
+    messages = [question("Q"), answer(tool_calls=[{"name": "look", "arguments": "null"}])]
+    for template in (chats.PLAIN, chats.PLAIN.replace("c.function.", "c.")):
+        assert "⟦look{}<|end|>⟧" in shown(template, messages)
+
+
+def test_empty_reasoning_is_none():
+    template = chats.PLAIN.replace("{{ m.content", "{{ 'Hm' if m.reasoning_content is string }}{{ m.content")
+    assert shown(template, [answer("A", reasoning_content="")]) == shown(template, [answer("A")])
 
 
 def test_rows_with_tools_get_the_template_for_tools_and_an_edit_of_it_is_seen(tmp_path):

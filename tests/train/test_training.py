@@ -189,8 +189,9 @@ def test_a_restart_needs_no_hub(tmp_path, monkeypatch):
         side_effect=lambda name, local_dir, **_: shutil.copytree(source, local_dir, dirs_exist_ok=True)
     )
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert gather_sources(spec, tmp_path).description == gather_sources(spec, tmp_path).description
-    assert download.call_count == 1
+    first = gather_sources(spec, tmp_path).description
+    download.side_effect = AssertionError("the hub is asked again")
+    assert gather_sources(spec, tmp_path).description == first
 
 
 def test_a_new_models_checkpoints_and_output_name_its_class(finished):

@@ -20,6 +20,7 @@ class Rendering:
     def __init__(self, template: Template, conversation: Conversation) -> None:
         self._template, self._conversation = template, conversation
         self._messages, self._where = conversation.messages, conversation.where
+        self._has_tools = bool(conversation.tools) or any("tool_calls" in each for each in self._messages)
         self._check_arguments()
         self.text = checked_text(template.render(self._messages, conversation.tools), self._where, "the row")
         self._parts = trace(template, conversation, self.text)
@@ -31,11 +32,13 @@ class Rendering:
 
     def omissions(self) -> set[str]:
         """What the template left out that training can do without. Anything else is bad data."""
-        found = set() if self._conversation.tools is None or self._template.shows_tools else {"the tools"}
+        hides_tools = self._conversation.tools and not self._template.shows_tools
+        found = {"the tools"} if hides_tools or self._conversation.lost_tools else set()
         last_answer = max(i for i, message in enumerate(self._messages) if message["role"] == "assistant")
         for index, message in enumerate(self._messages):
             for number, call in enumerate(self._of(index, "call")):
-                if not call.shown:
+                # Some data spells its calls out in the content too, for templates that know none.
+                if not call.shown and f'"{call.text}"' not in message["content"]:
                     raise self._left_out(f"messages[{index}].tool_calls[{number}]")
             # Templates drop the reasoning of earlier turns by design.
             if index == last_answer and self._lacks(index, "reasoning"):
@@ -44,7 +47,7 @@ class Rendering:
                 continue
             if "tool_calls" in message:
                 found.add("the text beside a tool call")
-            elif message["role"] == "system":
+            elif message["role"] in ("system", "developer"):
                 found.add("a system message")
             else:
                 role = message["role"][:40]
@@ -91,10 +94,17 @@ class Rendering:
             return [(self._start(index), end + len(ending)), *([words] if words and words[0] > end else [])]
         if words is None:
             return []
-        if any(part.shown for part in self._of(index, "reasoning")):
+        # Where there are tools, the first token after the prompt chooses between a call and an answer.
+        if self._has_tools or any(part.shown for part in self._of(index, "reasoning")):
             return [(self._start(index), words[1])]
-        # Space or thoughts ahead of the words may or may not be in the text.
-        return [words] if self.text.startswith(self._messages[index]["content"].rstrip(), words[0]) else []
+        return [(self._with_lead_in(index, words[0]), words[1])]
+
+    def _with_lead_in(self, index: int, start: int) -> int:
+        """Space or empty thoughts ahead of the words are learned as far as the template kept them."""
+        content, (part,) = self._messages[index]["content"], self._of(index, "words")
+        lead_in = (part.text if self._of(index, "reasoning") else content).removesuffix(part.text.lstrip())
+        kept = _shared_length(lead_in[::-1], self.text[max(0, start - len(lead_in)) : start][::-1])
+        return min(start, max(start - kept, self._start(index))) if kept else start
 
     def _words(self, index: int) -> Iterator[Span]:
         """Where they stand, if the template wrote them unchanged."""
@@ -109,10 +119,11 @@ class Rendering:
         first = min(self._positions(index))
         header = self._template.header_after(self._messages[index - 1]["role"] if index else "")
         start = self.text.rfind(header.stem, self._said_before(index, first), first)
-        if start < 0 or not header.stem:
+        if start < 0 or not header.stem.strip():
             return self._by_difference(index)[0]
-        written = [form for form in (header.stem, *header.forms) if self.text.startswith(form, start, first)]
-        return start + max(map(len, written))
+        return start + len(
+            header.prompt if self.text.startswith(header.prompt, start, first) else header.stem
+        )
 
     def _said_before(self, index: int, limit: int) -> int:
         """How far the earlier messages are known to reach."""

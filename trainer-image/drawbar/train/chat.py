@@ -1,9 +1,10 @@
 """Turns conversations into tokens, and marks those that the loss is taken on."""
 
+import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,32 +80,54 @@ def encode_conversations(tokenizer: Any, source: Iterable[Conversation]) -> Iter
             "format Chat needs a tokenizer with a chat template: set train.data.tokenizer to one that has it",
         )
     plain, with_tools = Template(tokenizer, with_tools=False), Template(tokenizer, with_tools=True)
-    rendered = (_render(with_tools if each.tools else plain, each) for each in source)
+    added = tokenizer.added_tokens_decoder
+    space_eaters = {number for number, token in added.items() if token.rstrip}
+    rendered = (_render(plain, with_tools, each) for each in source)
     for batch in in_batches(rendered, lambda row: len(row.text)):
         texts = ["" if row.tagged else row.text for row in batch]
         encodings = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
         for row, encoding in zip(batch, encodings, strict=True):
-            ids, learned = row.tagged or (encoding.ids, _within(row.answers, encoding.offsets))
+            ids, learned = row.tagged or (
+                encoding.ids,
+                _within(row.answers, _ends(encoding, row.text, space_eaters)),
+            )
             yield Encoded(row.where, ids, np.asarray(learned, dtype=bool), row.omissions)
 
 
-def _render(template: Template, conversation: Conversation) -> _Rendered:
-    where, messages = conversation.where, conversation.messages
+def _render(plain: Template, with_tools: Template, conversation: Conversation) -> _Rendered:
+    if conversation.tools:
+        # Many templates fail on a schema that lacks a description, say.
+        with contextlib.suppress(Refused):
+            return _render_with(with_tools, conversation)
+        conversation = replace(conversation, tools=None, lost_tools=True)
     try:
-        rendering = Rendering(template, conversation)
-        omissions = rendering.omissions()
-        # A template's own tags know nothing of weights.
-        learns_all = all(is_learned(each) for each in messages if each["role"] == "assistant")
-        if learns_all and (tagged := template.tagged_tokens(messages, conversation.tools)):
-            return _Rendered(where, rendering.text, omissions, tagged=tagged)
-        return _Rendered(where, rendering.text, omissions, rendering.answers())
+        return _render_with(plain, conversation)
     except Refused as error:
-        raise bad_data(where, f"the chat template refuses it: {error}") from None
+        raise bad_data(conversation.where, f"the chat template refuses it: {error}") from None
 
 
-def _within(spans: list[Span], offsets: list[Span]) -> NDArray[np.bool_]:
-    """A token belongs where its last character does, since one may begin with the space before an answer."""
-    ends = np.array([end for _, end in offsets])
+def _render_with(template: Template, conversation: Conversation) -> _Rendered:
+    where, messages = conversation.where, conversation.messages
+    rendering = Rendering(template, conversation)
+    omissions = rendering.omissions()
+    # A template's own tags know nothing of weights.
+    learns_all = all(is_learned(each) for each in messages if each["role"] == "assistant")
+    if learns_all and (tagged := template.tagged_tokens(messages, conversation.tools)):
+        return _Rendered(where, rendering.text, omissions, tagged=tagged)
+    return _Rendered(where, rendering.text, omissions, rendering.answers())
+
+
+def _ends(encoding: Any, text: str, space_eaters: set[int]) -> NDArray[np.int64]:
+    """Where each token ends, without the space that some swallow behind them, as Phi-3's do."""
+    ends = [
+        start + len(text[start:end].rstrip()) if token in space_eaters else end
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+    ]
+    return np.array(ends, np.int64)
+
+
+def _within(spans: list[Span], ends: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """A token belongs where it ends, since one may begin with the space before an answer."""
     learned = np.zeros(len(ends), dtype=bool)
     for start, end in spans:
         learned |= (start < ends) & (ends <= end)

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from drawbar.train.conversations import Message, Tools, changed_call, function_of
+from drawbar.train.conversations import Message, Tools, changed_call, function_of, wrapped
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
@@ -32,7 +32,7 @@ _SCHEMA = {
         "required": ["sample_key"],
     },
 }
-_TOOL = {"type": "function", "function": _SCHEMA, **_SCHEMA}
+_TOOL = {"type": "function", "function": _SCHEMA}
 
 
 class Refused(Exception):
@@ -43,8 +43,8 @@ class Refused(Exception):
 class Header:
     """What a template writes ahead of the model's own words."""
 
-    stem: str  # every form starts with it
-    forms: tuple[str, ...]  # such as with and without an empty block of thoughts
+    stem: str  # every answer's header starts with it
+    prompt: str  # the whole of it when a model is served, which may also open a block of thoughts
 
 
 class Template:
@@ -57,17 +57,18 @@ class Template:
         self.special_token = re.compile("|".join(map(re.escape, sorted(special, key=len)[::-1])) or "(?!)")
 
     def render(self, messages: list[Message], tools: Tools) -> str:
-        text: str = self._apply(self._with_its_arguments(messages), tools, tokenize=False)
+        text: str = self._apply(self._in_its_form(messages), tools, tokenize=False)
         last = messages[-1]
         if last["role"] == "assistant" and self._leaves_answers_open and not self._tagged:
-            text += self.call_ending if "tool_calls" in last else self.answer_ending
+            ending = self.call_ending if "tool_calls" in last else self.answer_ending
+            text += "" if text.rstrip().endswith(ending) else ending
         return text
 
     def tagged_tokens(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[int]] | None:
         """The tokens and which of them are learned, if the template says so itself."""
         if not self._tagged:
             return None
-        messages = self._with_its_arguments(messages)
+        messages = self._in_its_form(messages)
         encoded = self._apply(messages, tools, return_dict=True, return_assistant_tokens_mask=True)
         return encoded["input_ids"], encoded["assistant_masks"]
 
@@ -89,10 +90,17 @@ class Template:
         return self._ending([_QUESTION, _ANSWER], _NEXT_QUESTION, "sample_answer")
 
     @cached_property
+    def last_token(self) -> str:
+        """The token at which the model stops after the last answer, if there is one."""
+        at_the_end = _after("sample_answer", self._sample([_QUESTION, _ANSWER]))
+        ending = self.answer_ending or "".join(self.special_token.findall(at_the_end)[:1])
+        return self._last_special(ending)
+
+    @cached_property
     def call_ending(self) -> str:
         """The token at which the model stops after its calls, if there is one."""
-        ending = self._ending(self._with_its_arguments([_QUESTION, _CALL]), _RESULT, "sample_value")
-        return str(["", *self.special_token.findall(ending)][-1])
+        ending = self._ending(self._in_its_form([_QUESTION, _CALL]), _RESULT, "sample_value")
+        return self._last_special(ending)
 
     @cached_property
     def _tagged(self) -> bool:
@@ -102,6 +110,11 @@ class Template:
     def _leaves_answers_open(self) -> bool:
         """As GLM's do: its model stops by starting the next turn, and the last answer has none."""
         return self._sample([_QUESTION, _ANSWER]).rstrip().endswith("sample_answer")
+
+    @cached_property
+    def _takes_bare_calls(self) -> bool:
+        text = self._sample([_QUESTION, _CALL | {"tool_calls": [{"id": _ID, **_FUNCTION}]}])
+        return "sample_value" in text and repr(_ARGUMENTS) not in text
 
     @cached_property
     def _needs_text_arguments(self) -> bool:
@@ -116,21 +129,18 @@ class Template:
 
     @cached_property
     def _header_after_result(self) -> Header:
-        return self._header(self._with_its_arguments([_QUESTION, _CALL, _RESULT]))
+        return self._header(self._in_its_form([_QUESTION, _CALL, _RESULT]))
 
     def _header(self, before: list[Message]) -> Header:
-        samples = [
-            self._sample(before, add_generation_prompt=True),
-            self._sample([*before, _ANSWER]),
-            self._sample([*before, _ANSWER, _NEXT_QUESTION]),
-        ]
-        forms = [
-            _after(before[-1]["content"], each).partition("sample_answer")[0] for each in samples if each
-        ]
+        words, prompt = before[-1]["content"], self._sample(before, add_generation_prompt=True)
+        # Some templates ignore the request for a prompt.
+        prompts = [_after(words, prompt)] if prompt != self._sample(before) else []
+        answered = (self._sample([*before, _ANSWER, *more]) for more in ([], [_NEXT_QUESTION]))
+        forms = prompts + [_after(words, each).partition("sample_answer")[0] for each in answered if each]
         stem = self._common_start(forms)
         # What comes before the last special token belongs to the previous message, and varies with it.
         start = max((token.start() for token in self.special_token.finditer(stem)), default=0)
-        return Header(stem[start:], tuple(form[start:] for form in forms))
+        return Header(stem[start:], [*prompts, stem][0][start:])
 
     def _ending(self, messages: list[Message], following: Message, last_words: str) -> str:
         at_the_end = _after(last_words, self._sample(messages))
@@ -141,6 +151,9 @@ class Template:
             return ending + (opener[0] if opener else eos)
         return "".join(ending.partition(eos)[:2]) if eos else ending
 
+    def _last_special(self, text: str) -> str:
+        return str(["", *self.special_token.findall(text)][-1])
+
     def _common_start(self, texts: list[str]) -> str:
         """It never ends within a special token, though those of one model all start alike."""
         units = [re.findall(f"{self.special_token.pattern}|.", text, re.DOTALL) for text in texts]
@@ -148,11 +161,13 @@ class Template:
             same[0] for same in takewhile(lambda each: len(set(each)) == 1, zip(*units, strict=False))
         )
 
-    def _with_its_arguments(self, messages: list[Message]) -> list[Message]:
-        return [
-            _with_text_arguments(each) if "tool_calls" in each and self._needs_text_arguments else each
-            for each in messages
-        ]
+    def _in_its_form(self, messages: list[Message]) -> list[Message]:
+        return [self._with_its_calls(each) if "tool_calls" in each else each for each in messages]
+
+    def _with_its_calls(self, message: Message) -> Message:
+        if not self._takes_bare_calls:
+            message = message | {"tool_calls": [wrapped(call) for call in message["tool_calls"]]}
+        return _with_text_arguments(message) if self._needs_text_arguments else message
 
     def _sample(self, messages: list[Message], **options: Any) -> str:
         try:

@@ -1,6 +1,7 @@
 """Reads rows of chat data, and brings the forms that people store into the one that templates expect."""
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from drawbar.train.rows import bad_data, checked_text, kind_of, read_rows
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_FIELDS = ("arguments", "args", "parameters", "input")
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -21,6 +24,7 @@ class Conversation:
     where: str
     messages: list[Message]
     tools: Tools
+    lost_tools: bool  # whether the row has some that no template can be given
 
 
 def conversations(path: Path) -> Iterator[Conversation]:
@@ -38,11 +42,12 @@ def conversation_of(row: dict[str, Any], where: str) -> Conversation:
     messages = [_message(each, where, f"messages[{index}]") for index, each in enumerate(given)]
     if not any(message["role"] == "assistant" for message in messages):
         raise bad_data(where, "no message has the role 'assistant', so there is nothing to learn")
-    tools = _objects(row.get("tools") or [])
+    given_tools = _present(_parsed(row.get("tools"))) or []
+    entries = _objects([given_tools] if isinstance(given_tools, dict) else given_tools)
+    tools = [wrapped(each) for each in entries or [] if isinstance(function_of(each).get("name"), str)]
     # Beside no call, the field may well mean something else.
-    if tools is None and any("tool_calls" in message for message in messages):
-        raise bad_data(where, "tools must be a list of objects, or JSON text of one")
-    return Conversation(where, messages, tools if tools and not _lists_them(messages[0], tools) else None)
+    lost = (entries is None or len(tools) < len(entries)) and any("tool_calls" in each for each in messages)
+    return Conversation(where, messages, None if _lists_them(messages[0], tools) else tools or None, lost)
 
 
 def is_learned(message: Message) -> bool:
@@ -55,14 +60,28 @@ def function_of(entry: dict[str, Any]) -> dict[str, Any]:
     return function if isinstance(function, dict) else entry
 
 
+def wrapped(entry: dict[str, Any]) -> dict[str, Any]:
+    if function_of(entry) is not entry:
+        return entry
+    outside = {"id": entry["id"]} if "id" in entry else {}
+    function = {key: value for key, value in entry.items() if key not in ("id", "type")}
+    return outside | {"type": "function", "function": function}
+
+
 def changed_call(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
     function = function_of(call)
     return call | (changes if function is call else {"function": function | changes})
 
 
 def _message(given: Message, where: str, name: str) -> Message:
-    message = {key: value for key, value in given.items() if value is not None}
-    calls = _objects(message.get("tool_calls") or [])
+    message = {key: value for key, value in given.items() if _present(value) is not None}
+    for field in REASONING_FIELDS:
+        # Tables fill their gaps so, and a template would then look no further, as in the content.
+        if message.get(field) == "":
+            del message[field]
+    if _parsed(message.get("function_call")) and not message.get("tool_calls"):
+        raise bad_data(where, f"{name}.function_call is an older form: write it as tool_calls")
+    calls = _objects(_parsed(message.get("tool_calls")) or [])
     if calls is None:
         raise bad_data(where, f"{name}.tool_calls must be a list of objects")
     if "tool_calls" in message:
@@ -79,16 +98,18 @@ def _message(given: Message, where: str, name: str) -> Message:
             raise bad_data(where, f"{name} has no {field}")
         checked_text(message[field], where, f"{name}.{field}")
     _check_role(message["role"], where, name)
-    if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1):
-        raise bad_data(where, f"{name}.weight must be the number 0 or 1")
+    if message["role"] == "assistant" and "weight" in message:
+        message["weight"] = _parsed(message["weight"])
+        if message["weight"] not in (0, 1):
+            raise bad_data(where, f"{name}.weight must be the number 0 or 1")
     return message
 
 
 def _call(call: dict[str, Any], where: str, name: str) -> dict[str, Any]:
     function = function_of(call)
     checked_text(function.get("name"), where, f"the name in {name}")
-    arguments = function.get("arguments") or {}
-    parsed = _parsed(arguments)
+    arguments: Any = next((function[field] for field in _ARGUMENT_FIELDS if function.get(field)), {})
+    parsed = _parsed(arguments) or {}
     return changed_call(call, arguments=parsed if isinstance(parsed, dict) else arguments)
 
 
@@ -109,10 +130,13 @@ def _check_role(role: str, where: str, name: str) -> None:
 
 def _lists_them(first: Message, tools: list[dict[str, Any]]) -> bool:
     """Some data has its tools in the system message too, and a template would add them a second time."""
-    names = [function_of(tool).get("name") for tool in tools]
-    return first["role"] == "system" and all(
-        f'"{name}"' in first["content"] or f"'{name}'" in first["content"] for name in names
-    )
+    listed = re.findall(r"""["']name["']\s*:\s*["']([^"']+)""", first["content"])
+    return first["role"] == "system" and all(function_of(tool)["name"] in listed for tool in tools)
+
+
+def _present(value: Any) -> Any:
+    """pandas writes a missing value as NaN."""
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _objects(value: Any) -> list[dict[str, Any]] | None:

@@ -13,10 +13,12 @@ from drawbar.train import hub
 from drawbar.train.cache import made_once, stamps
 from drawbar.train.config import blaming_the_model, check_config, new_config, pretrained_config
 from drawbar.train.corpus import Corpus, load_corpus
+from drawbar.train.generation import generation_config
 from drawbar.train.skeleton import build_skeleton
 from drawbar.train.tokenizer import load_tokenizer
 from drawbar_api.train import Train
 
+_VERSION = 2  # raise it when the same input would give another description
 # transformers writes neither again. llama.cpp converts from the first; a multimodal model needs the second.
 _SENTENCEPIECE = ["tokenizer.model"]
 _PROCESSOR = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
@@ -42,16 +44,19 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
 
     def describe(out: Path) -> None:
         with blaming_the_model():
-            generation = None
-            if folder and (folder / "generation_config.json").exists():
-                generation = transformers.GenerationConfig.from_pretrained(folder)
             trained = config_as_built(build_skeleton(config), config)
             others = vocabulary + (processor if trained.get_text_config() is not trained else [])
-            description = describe_model(trained, load_tokenizer(tokenizer), generation, other_files=others)
+            loaded = load_tokenizer(tokenizer)
+            generation = generation_config(folder, trained, loaded, chat=spec.data.format == "Chat")
+            description = describe_model(trained, loaded, generation, other_files=others)
         (out / "description.json").write_text(json.dumps(description))
 
-    key = [model.to_json(), folder and stamps(sorted(folder.glob("*.json"))), corpus.folder.name]
-    key += [transformers.__version__, stamps(vocabulary)]
+    key: list[object] = [
+        model.to_json(),
+        folder and stamps(sorted(folder.glob("*.json"))),
+        corpus.folder.name,
+    ]
+    key += [_VERSION, transformers.__version__, stamps(vocabulary)]
     described = made_once(cache, "model-description", key, "reading the model", describe)
     return Sources(corpus, config, json.loads((described / "description.json").read_text()))
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from drawbar.train.chat_template import Template
-from drawbar.train.conversations import Conversation, Message, changed_call, function_of
+from drawbar.train.conversations import REASONING_FIELDS, Conversation, Message, changed_call, function_of
 
 Kind = Literal["reasoning", "words", "call"]
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _END_OF_THOUGHTS = "</think>"
 # Digits come through any escaping or change of case.
 _MARK = "804172635190"
@@ -52,7 +51,7 @@ class _Marker:
             return message | {"content": self._mark("words", message["content"])}
         changes: Message = {
             field: self._mark("reasoning", message[field])
-            for field in _REASONING_FIELDS
+            for field in REASONING_FIELDS
             if isinstance(message.get(field), str)
         }
         thoughts, divider, words = message["content"].rpartition(_END_OF_THOUGHTS)
