@@ -4,9 +4,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from drawbar.train.chat import conversations, encode_conversation
 from drawbar.train.tokenizer import load_tokenizer
 from tests.train.chats import CALL, answer
-from tests.train.support import CHATML, chat, chat_corpus, corpus_of, fatal, save_tokenizer
+from tests.train.support import CHATML, chat, chat_corpus, corpus_of, fatal, jsonl, save_tokenizer, written
 
 # The first answer repeats the question, and a word of the template.
 TALK = chat("assistant", "assistant", "And 語?", " Två ord \n")
@@ -52,6 +53,15 @@ def test_bytes_has_a_chat_template_and_parquet_holds_conversations(tmp_path):
     corpus = corpus_of(tmp_path / "a.parquet", format="Chat")
     assert corpus.tokens.tobytes() == b"user: Hi\0assistant: Hej\0"
     assert corpus.tokens[corpus.learned].tobytes() == b"Hej\0"
+
+
+def test_a_program_can_read_and_encode_one_conversation_at_a_time(tmp_path):
+    path = written(tmp_path / "a.jsonl", jsonl([chat("Hi", "Hej")]))
+    ((where, messages),) = conversations(path)
+    assert (where, messages) == (f"{path}, line 1", chat("Hi", "Hej")["messages"])
+    ids, learned = encode_conversation(load_tokenizer(None), messages, where)
+    assert bytes(ids) == b"user: Hi\0assistant: Hej\0"
+    assert bytes(itertools.compress(ids, learned)) == b"Hej\0"
 
 
 def test_long_conversations_are_cut_and_those_with_no_answer_left_are_counted(tmp_path, caplog):

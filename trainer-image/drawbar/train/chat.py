@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from drawbar import FatalError
 from drawbar.train.answers import Rendering, Span
 from drawbar.train.chat_template import Refused, Template
-from drawbar.train.conversations import Conversation, is_learned
+from drawbar.train.conversations import Conversation, Message, conversation_of, is_learned, read_conversations
 from drawbar.train.rows import bad_data
 from drawbar.train.text import in_batches
+
+Messages = list[Message]
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +94,19 @@ def encode_conversations(tokenizer: Any, source: Iterable[Conversation]) -> Iter
                 _within(row.answers, _ends(encoding, row.text, space_eaters)),
             )
             yield Encoded(row.where, ids, np.asarray(learned, dtype=bool), row.omissions)
+
+
+def conversations(path: Path) -> Iterator[tuple[str, Messages]]:
+    """Where each row is, and its messages. `read_conversations` also gives its tools."""
+    return ((each.where, each.messages) for each in read_conversations(path))
+
+
+def encode_conversation(
+    tokenizer: Any, messages: Messages, where: str
+) -> tuple[list[int], NDArray[np.bool_]]:
+    """For one conversation with no tools. `encode_conversations` is faster for many."""
+    (encoded,) = encode_conversations(tokenizer, [conversation_of({"messages": messages}, where)])
+    return encoded.ids, encoded.learned
 
 
 def _render(plain: Template, with_tools: Template, conversation: Conversation) -> _Rendered:

@@ -27,7 +27,7 @@ class Conversation:
     lost_tools: bool  # whether the row has some that no template can be given
 
 
-def conversations(path: Path) -> Iterator[Conversation]:
+def read_conversations(path: Path) -> Iterator[Conversation]:
     kind = kind_of(path)
     if kind == "text":
         raise bad_data(path, "format Chat needs rows, in a .jsonl or .parquet file")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from drawbar import FatalError, alive
 from drawbar.train.cache import made_once, stamps
 from drawbar.train.chat import write_conversations
-from drawbar.train.conversations import conversations
+from drawbar.train.conversations import read_conversations
 from drawbar.train.hub import MORE_TEMPLATES
 from drawbar.train.rows import find_files
 from drawbar.train.text import Document, documents, encode_documents
@@ -54,7 +54,7 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
         _check(files, data)
         tokenizer = load_tokenizer(tokenizer_folder)
         if chat:
-            rows = (row for path in files for row in conversations(path))
+            rows = (row for path in files for row in read_conversations(path))
             chunks = write_conversations(folder, rows, tokenizer, sequence_length)
         else:
             source = (each for path in files for each in documents(path, data.text_field))
@@ -87,7 +87,7 @@ def _check(files: list[Path], data: Data) -> None:
     """Reading is far quicker than tokenizing, so a fault at the very end is found by reading first."""
     for path in files:
         if data.format == "Chat":
-            rows: Iterator[object] = conversations(path)
+            rows: Iterator[object] = read_conversations(path)
         else:
             rows = (block for document in documents(path, data.text_field) for block in document)
         empty = True

@@ -85,6 +85,11 @@ def read_rows(path: Path, field: str, optional: Sequence[str] = ()) -> Iterator[
         yield from _parquet_rows(path, field, optional) if parquet else _json_rows(path, field)
 
 
+def field_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
+    """Where each row is, and what it holds in `field`."""
+    return ((where, row[field]) for where, row in read_rows(path, field))
+
+
 def checked_text(value: Any, where: str, name: str) -> str:
     if not isinstance(value, str):
         raise bad_data(where, f"{name} must be text, not {'null' if value is None else type(value).__name__}")

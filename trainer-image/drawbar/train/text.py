@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from drawbar.train.rows import checked_text, kind_of, read_rows, text_blocks
+from drawbar.train.rows import checked_text, field_values, kind_of, text_blocks
 
 _PIECE = 1 << 14  # characters
 _BATCH = 1 << 18
@@ -30,8 +30,8 @@ def documents(path: Path, field: str) -> Iterator[Document]:
     if kind_of(path) == "text":
         yield text_blocks(path)
     else:
-        for where, row in read_rows(path, field):
-            yield [checked_text(row[field], where, repr(field))]
+        for where, value in field_values(path, field):
+            yield [checked_text(value, where, repr(field))]
 
 
 def encode_documents(tokenizer: Any, source: Iterable[Document]) -> Iterator[list[int]]:
