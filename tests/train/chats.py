@@ -65,6 +65,10 @@ OPEN = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}" + _CALLS + "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+# As OLMo 3: a last answer has an end of its own.
+LAST_APART = PLAIN.replace(
+    "<|end|>{{ '\n' }}", "{{ '<|stop|>' if loop.last and m.role == 'assistant' else '<|end|>\n' }}"
+)
 # As DeepSeek V3.
 TEXT_ARGUMENTS = PLAIN.replace("c.function.arguments | tojson", "'' + c.function.arguments")
 TAGGED = (

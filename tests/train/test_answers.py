@@ -124,6 +124,21 @@ def test_an_answer_of_weight_0_is_only_context(template):
     assert learned(template, messages) == ["B<|end|>"]
 
 
+@pytest.mark.parametrize("closing", ["", "<|end|>"])
+@pytest.mark.parametrize(
+    ("last", "expected"), [(answer("A"), "A<|end|>"), (call({}, id="2"), "look{}<|call|>")]
+)
+def test_words_of_weight_0_behind_a_result_are_only_context(closing, last, expected):
+    words = "{% endfor %}{{ m.content }}"
+    template = chats.INLINE_RESULTS.replace(words, words + "{{ '" + closing + "' if m.content }}")
+    assert learned(template, [question("Q"), call({}, "Well", weight=0), result("R"), last]) == [expected]
+
+
+def test_the_last_turn_may_end_in_another_token_than_earlier_ones():
+    assert learned(chats.LAST_APART, ERRAND) == ['look{"at": 1}<|end|>', "A<|stop|>"]
+    assert learned(chats.LAST_APART, ERRAND[:2]) == ['look{"at": 1}<|stop|>']
+
+
 def test_answers_are_found_where_marks_change_the_rendering_or_are_cut_off():
     touchy = chats.PLAIN.replace("{{ m.content }}", "{{ '!' if m.content.startswith('Q') }}{{ m.content }}")
     assert learned(touchy, ERRAND) == ['look{"at": 1}<|end|>', "A<|end|>"]
@@ -163,10 +178,15 @@ def test_what_training_can_do_without_is_noted():
 
 @pytest.mark.parametrize(
     "messages",
-    [ERRAND, [question("Q"), answer("\n A")], [question("Q"), answer("<think>Hm</think>\n\nA")]],
-    ids=["calls", "space", "reasoning"],
+    [
+        ERRAND,
+        [question("Q"), call({}, "Well"), result("R")],
+        [question("Q"), answer("\n A")],
+        [question("Q"), answer("<think>Hm</think>\n\nA")],
+    ],
+    ids=["calls", "text beside calls", "space", "reasoning"],
 )
-@pytest.mark.parametrize("name", ["PLAIN", "THINKING"])
+@pytest.mark.parametrize("name", ["PLAIN", "THINKING", "CHANNELS", "LAST_APART"])
 def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(monkeypatch, name, messages):
     tokenizer = tokenizer_with(getattr(chats, name))
     apply, renderings = tokenizer.apply_chat_template, []
@@ -210,7 +230,7 @@ def random_conversation(rng):
 
 
 @pytest.mark.parametrize(
-    "name", ["PLAIN", "THINKING", "CHANNELS", "INLINE_RESULTS", "OPEN", "TEXT_ARGUMENTS"]
+    "name", ["PLAIN", "THINKING", "CHANNELS", "INLINE_RESULTS", "OPEN", "LAST_APART", "TEXT_ARGUMENTS"]
 )
 def test_all_that_the_assistant_says_is_learned_and_nothing_that_others_say(name):
     tokenizer, rng = tokenizer_with(getattr(chats, name)), random.Random(name)

@@ -1,5 +1,7 @@
 """Chat data with tools, in the forms that people store it."""
 
+import datetime
+import decimal
 import json
 import math
 
@@ -55,6 +57,10 @@ FORMS = {
         lambda each: each | {"content": [{"type": "text", "text": letter} for letter in each["content"]]}
     ),
     "gaps as NaN": changed_messages(lambda each: {"weight": math.nan} | each),
+    "gaps as empty text": changed_messages(lambda each: {"weight": "", "function_call": ""} | each),
+    "an empty call of the older form": changed_messages(
+        lambda each: {"function_call": {"name": "", "arguments": None}} | each
+    ),
     "bare calls and tools": changed_messages(bare_calls, lambda tool: tool["function"]),
     "each message as text": changed_messages(json.dumps),
     "columns as text": [{key: json.dumps(value) for key, value in row.items()} for row in ROWS],
@@ -91,6 +97,38 @@ def test_a_parquet_map_holds_arguments(tmp_path):
     row = {"messages": [answer(tool_calls=[{"name": "look", "arguments": [("at", "Oslo")]}])]}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row], schema), tmp_path / "a.parquet")
     assert b'"arguments": {"at": "Oslo"}' in corpus_of(tmp_path / "a.parquet", format="Chat").tokens.tobytes()
+
+
+def test_json_that_was_exported_from_a_table_gives_the_same_tokens(tmp_path):
+    def row(name):
+        tool = {"name": "look", "parameters": {"properties": {name: {"type": "string"}}}}
+        return {"messages": [question("Q"), call({name: "Oslo"})], "tools": [tool]}
+
+    rows = [row("at"), row("near")]
+    exported = stored(tmp_path / "exported.jsonl", pyarrow.Table.from_pylist(rows).to_pylist())
+    assert '"near": null' in exported.read_text()
+    clean = corpus_of(stored(tmp_path / "clean.jsonl", rows), format="Chat", length=400)
+    assert corpus_of(exported, format="Chat", length=400).tokens.tobytes() == clean.tokens.tobytes()
+
+
+@pytest.mark.parametrize("value", [datetime.datetime(2024, 5, 1), decimal.Decimal("1.5"), b"x"])
+def test_a_parquet_value_that_json_lacks_is_refused_only_where_it_would_be_learned(tmp_path, value):
+    def read(message, **fields):
+        rows = [{"messages": [question("Q"), message], **fields}]
+        return corpus_of(stored(tmp_path / "a.parquet", rows), format="Chat", length=400)
+
+    problem = f"hold a value of type {type(value).__name__}, which JSON lacks: store them as JSON text"
+    in_call = fatal("BadData", read, call({"on": [value]}))
+    assert in_call.endswith(f"row 1: the arguments in messages[1].tool_calls[0] {problem}")
+    in_tools = fatal("BadData", read, call({"at": 1}), tools=[{"name": "look", "default": value}])
+    assert in_tools.endswith(f"row 1: the tools {problem}")
+    assert read(answer("A", sent=value)).tokens.tobytes() == b"user: Q\0assistant: A\0"
+
+
+@pytest.mark.parametrize("calls", [[], "[]", "", None])
+def test_an_empty_list_of_calls_does_not_excuse_a_missing_answer(calls):
+    messages = [question("Q"), {"role": "assistant", "text": "A", "tool_calls": calls}]
+    assert fatal("BadData", shown, chats.PLAIN, messages) == "row: messages[1] has no content"
 
 
 def test_a_null_argument_in_json_is_kept():

@@ -18,7 +18,9 @@ from tests.train.support import LLAMA, jsonl, save_pretrained, train_spec, writt
         ("PLAIN", ["\0"], ["<|end|>", "\0"]),
         ("CHANNELS", ["\0"], ["<|end|>", "<|call|>", "\0"]),
         ("OPEN", [], ["<|user|>", "<|tool|>"]),
-        ("CHANNELS", ["<|stop|>", "<|end|>"], ["<|stop|>", "<|end|>"]),
+        ("CHANNELS", ["<|end|>"], ["<|end|>", "<|call|>"]),
+        ("CHANNELS", ["<|call|>", "<|stop|>", "<|end|>"], ["<|call|>", "<|stop|>", "<|end|>"]),
+        ("LAST_APART", ["<|stop|>"], ["<|stop|>", "<|end|>"]),
         (None, ["<|stop|>"], ["\0", "<|stop|>"]),
     ],
 )
@@ -29,6 +31,23 @@ def test_stop_tokens_are_added_to_a_model_that_lacks_them(tmp_path, template, ha
     generation = generation_config(tmp_path, transformers.LlamaConfig(), tokenizer, chat=bool(template))
     assert tokenizer.convert_ids_to_tokens(generation.eos_token_id) == gets
     assert generation.max_new_tokens == 7
+
+
+def stop_tokens(tokenizer):
+    generation = generation_config(None, transformers.LlamaConfig(eos_token_id=None), tokenizer, chat=True)
+    return tokenizer.convert_ids_to_tokens(generation.eos_token_id)
+
+
+def test_the_end_of_earlier_answers_is_no_stop_if_it_also_ends_reasoning():
+    ending = "{{ m.content }}{{ '<|stop|>' if loop.last else '<|end|>' }}"
+    tokenizer = tokenizer_with(chats.CHANNELS.replace("{{ m.content }}<|end|>", ending))
+    assert stop_tokens(tokenizer) == ["<|stop|>", "<|call|>"]
+
+
+def test_a_stop_token_need_not_be_marked_as_special():
+    tokenizer = tokenizer_with("{% for m in messages %}{{ m.role }}: {{ m.content }}<over>{% endfor %}")
+    tokenizer.add_tokens(["<over>"])
+    assert stop_tokens(tokenizer) == ["<over>"]
 
 
 @pytest.mark.parametrize("pretrained", [False, True])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from drawbar.train.chat_template import Template
-from drawbar.train.conversations import Conversation, function_of, is_learned
+from drawbar.train.conversations import Conversation, Message, function_of, is_learned
 from drawbar.train.rows import bad_data, checked_text
 from drawbar.train.tracing import Kind, Part, trace
 
@@ -43,15 +43,13 @@ class Rendering:
             # Templates drop the reasoning of earlier turns by design.
             if index == last_answer and self._lacks(index, "reasoning"):
                 found.add("the last answer's reasoning")
-            if not self._lacks(index, "words") or self._shows_other_words(index):
+            omission = _dispensable_words(message)
+            # The last check renders the whole conversation, so it is not repeated for what is known.
+            if omission in found or not self._lacks(index, "words") or self._shows_other_words(index):
                 continue
-            if "tool_calls" in message:
-                found.add("the text beside a tool call")
-            elif message["role"] in ("system", "developer"):
-                found.add("a system message")
-            else:
-                role = message["role"][:40]
-                raise self._left_out(f"messages[{index}], whose role is {role!r}")
+            if omission is None:
+                raise self._left_out(f"messages[{index}], whose role is {message['role'][:40]!r}")
+            found.add(omission)
         return found
 
     def _check_arguments(self) -> None:
@@ -87,17 +85,21 @@ class Rendering:
         words = next(((start, self._through_ending(end)) for start, end in self._words(index)), None)
         calls = [part.position for part in self._of(index, "call") if part.position is not None]
         if "tool_calls" in self._messages[index]:
-            ending = self._template.call_ending
-            if not calls or not ending or (end := self.text.find(ending, max(calls))) < 0:
+            end = self._end_of_calls(max(calls)) if calls else None
+            if end is None:
                 return []
             # Gemma 4 puts the results within the turn, ahead of its words.
-            return [(self._start(index), end + len(ending)), *([words] if words and words[0] > end else [])]
+            return [(self._start(index), end), *([words] if words and words[0] >= end else [])]
         if words is None:
             return []
         # Where there are tools, the first token after the prompt chooses between a call and an answer.
         if self._has_tools or any(part.shown for part in self._of(index, "reasoning")):
             return [(self._start(index), words[1])]
         return [(self._with_lead_in(index, words[0]), words[1])]
+
+    def _end_of_calls(self, last_call: int) -> int | None:
+        tokens = self._template.special_token.finditer(self.text, last_call)
+        return next((token.end() for token in tokens if token[0] in self._template.call_endings), None)
 
     def _with_lead_in(self, index: int, start: int) -> int:
         """Space or empty thoughts ahead of the words are learned as far as the template kept them."""
@@ -121,9 +123,18 @@ class Rendering:
         start = self.text.rfind(header.stem, self._said_before(index, first), first)
         if start < 0 or not header.stem.strip():
             return self._by_difference(index)[0]
-        return start + len(
-            header.prompt if self.text.startswith(header.prompt, start, first) else header.stem
-        )
+        start += len(header.prompt if self.text.startswith(header.prompt, start, first) else header.stem)
+        return self._past_unlearned_words(index, start, first)
+
+    def _past_unlearned_words(self, index: int, start: int, limit: int) -> int:
+        """The words beside a call may stand behind its results, and so behind this answer's header."""
+        caller = next((i for i in reversed(range(index)) if self._messages[i]["role"] != "tool"), None)
+        if caller is not None and not is_learned(self._messages[caller]):
+            for _, end in self._words(caller):
+                if start < end <= limit:
+                    closed = self.text.startswith(ending := self._template.answer_ending, end)
+                    return end + len(ending) if closed else end
+        return start
 
     def _said_before(self, index: int, limit: int) -> int:
         """How far the earlier messages are known to reach."""
@@ -155,6 +166,13 @@ class Rendering:
         token, ending = self._template.special_token.match(self.text, after), self._template.answer_ending
         length = max(len(token[0]) if token else 0, len(ending) if self.text.startswith(ending, after) else 0)
         return after + length if length else end
+
+
+def _dispensable_words(message: Message) -> str | None:
+    """What the log calls this message's text, if training can do without it."""
+    if "tool_calls" in message:
+        return "the text beside a tool call"
+    return "a system message" if message["role"] in ("system", "developer") else None
 
 
 def _shared_length(first: str, second: str) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from drawbar.train.conversations import Message, Tools, changed_call, function_of, wrapped
+from drawbar.train.conversations import REASONING_FIELDS, Message, Tools, changed_call, function_of, wrapped
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
@@ -60,7 +60,7 @@ class Template:
         text: str = self._apply(self._in_its_form(messages), tools, tokenize=False)
         last = messages[-1]
         if last["role"] == "assistant" and self._leaves_answers_open and not self._tagged:
-            ending = self.call_ending if "tool_calls" in last else self.answer_ending
+            ending = "".join(self.call_endings[:1]) if "tool_calls" in last else self.answer_ending
             text += "" if text.rstrip().endswith(ending) else ending
         return text
 
@@ -90,17 +90,20 @@ class Template:
         return self._ending([_QUESTION, _ANSWER], _NEXT_QUESTION, "sample_answer")
 
     @cached_property
-    def last_token(self) -> str:
-        """The token at which the model stops after the last answer, if there is one."""
-        at_the_end = _after("sample_answer", self._sample([_QUESTION, _ANSWER]))
-        ending = self.answer_ending or "".join(self.special_token.findall(at_the_end)[:1])
-        return self._last_special(ending)
+    def answer_stops(self) -> list[str]:
+        """The tokens at which a served model must stop after an answer."""
+        if self.answer_ending in self._tokenizer.get_added_vocab():
+            return [self.answer_ending]
+        stops = self._stops([_QUESTION, _ANSWER], _NEXT_QUESTION, "sample_answer")
+        # The token that ends gpt-oss's earlier answers also ends its reasoning, where it must go on.
+        thoughtful = self._sample([_QUESTION, _ANSWER | dict.fromkeys(REASONING_FIELDS, "sample_thought")])
+        within_turn = _after("sample_thought", thoughtful).partition("sample_answer")[0]
+        return stops[:1] + [token for token in stops[1:] if token not in within_turn]
 
     @cached_property
-    def call_ending(self) -> str:
-        """The token at which the model stops after its calls, if there is one."""
-        ending = self._ending(self._in_its_form([_QUESTION, _CALL]), _RESULT, "sample_value")
-        return self._last_special(ending)
+    def call_endings(self) -> list[str]:
+        """The tokens at which the model stops after its calls."""
+        return self._stops(self._in_its_form([_QUESTION, _CALL]), _RESULT, "sample_value")
 
     @cached_property
     def _tagged(self) -> bool:
@@ -143,16 +146,27 @@ class Template:
         return Header(stem[start:], [*prompts, stem][0][start:])
 
     def _ending(self, messages: list[Message], following: Message, last_words: str) -> str:
-        at_the_end = _after(last_words, self._sample(messages))
-        followed = _after(last_words, self._sample([*messages, following]))
+        at_the_end, followed = self._tails(messages, following, last_words)
         ending, eos = self._common_start([at_the_end, followed]).strip(), self._tokenizer.eos_token or ""
         if self._leaves_answers_open:
-            opener = self.special_token.match(followed.lstrip().removeprefix(ending).lstrip())
-            return ending + (opener[0] if opener else eos)
+            return ending + (self._token_behind(ending, followed) or eos)
         return "".join(ending.partition(eos)[:2]) if eos else ending
 
-    def _last_special(self, text: str) -> str:
-        return str(["", *self.special_token.findall(text)][-1])
+    def _stops(self, messages: list[Message], following: Message, last_words: str) -> list[str]:
+        """The token that ends the last turn, then that of earlier turns if it differs, as in OLMo 3."""
+        ending = self._ending(messages, following, last_words)
+        if shared := self.special_token.findall(ending):
+            return shared[-1:]
+        tokens = (self._token_behind(ending, tail) for tail in self._tails(messages, following, last_words))
+        return list(takewhile(bool, tokens))
+
+    def _tails(self, messages: list[Message], following: Message, last_words: str) -> list[str]:
+        """What comes after `last_words` where the conversation ends, and where it goes on."""
+        return [_after(last_words, self._sample(each)) for each in (messages, [*messages, following])]
+
+    def _token_behind(self, ending: str, tail: str) -> str:
+        token = self.special_token.match(tail.lstrip().removeprefix(ending).lstrip())
+        return token[0] if token else ""
 
     def _common_start(self, texts: list[str]) -> str:
         """It never ends within a special token, though those of one model all start alike."""

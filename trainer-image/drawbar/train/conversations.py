@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from drawbar.train.rows import bad_data, checked_text, kind_of, read_rows
 
@@ -32,7 +32,8 @@ def read_conversations(path: Path) -> Iterator[Conversation]:
     if kind == "text":
         raise bad_data(path, "format Chat needs rows, in a .jsonl or .parquet file")
     for where, row in read_rows(path, "messages", optional=["tools"]):
-        yield conversation_of(_without_padding(row) if kind == "parquet" else row, where)
+        padded = kind == "parquet" or _has_padded_schemas(row.get("tools"))
+        yield conversation_of(_without_padding(row) if padded else row, where)
 
 
 def conversation_of(row: dict[str, Any], where: str) -> Conversation:
@@ -45,6 +46,7 @@ def conversation_of(row: dict[str, Any], where: str) -> Conversation:
     given_tools = _present(_parsed(row.get("tools"))) or []
     entries = _objects([given_tools] if isinstance(given_tools, dict) else given_tools)
     tools = [wrapped(each) for each in entries or [] if isinstance(function_of(each).get("name"), str)]
+    _check_json(tools, where, "the tools")
     # Beside no call, the field may well mean something else.
     lost = (entries is None or len(tools) < len(entries)) and any("tool_calls" in each for each in messages)
     return Conversation(where, messages, None if _lists_them(messages[0], tools) else tools or None, lost)
@@ -75,19 +77,19 @@ def changed_call(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 def _message(given: Message, where: str, name: str) -> Message:
     message = {key: value for key, value in given.items() if _present(value) is not None}
-    for field in REASONING_FIELDS:
-        # Tables fill their gaps so, and a template would then look no further, as in the content.
+    for field in (*REASONING_FIELDS, "weight"):
+        # Tables fill their gaps so. Given empty reasoning, a template would not look for it in the content.
         if message.get(field) == "":
             del message[field]
-    if _parsed(message.get("function_call")) and not message.get("tool_calls"):
+    old_call = _parsed(message.get("function_call"))
+    if (any(old_call.values()) if isinstance(old_call, dict) else old_call) and not message.get("tool_calls"):
         raise bad_data(where, f"{name}.function_call is an older form: write it as tool_calls")
     calls = _objects(_parsed(message.get("tool_calls")) or [])
     if calls is None:
         raise bad_data(where, f"{name}.tool_calls must be a list of objects")
-    if "tool_calls" in message:
-        message.setdefault("content", "")
-        del message["tool_calls"]
+    message.pop("tool_calls", None)
     if calls:
+        message.setdefault("content", "")
         message["tool_calls"] = [
             _call(each, where, f"{name}.tool_calls[{n}]") for n, each in enumerate(calls)
         ]
@@ -109,6 +111,7 @@ def _call(call: dict[str, Any], where: str, name: str) -> dict[str, Any]:
     function = function_of(call)
     checked_text(function.get("name"), where, f"the name in {name}")
     arguments: Any = next((function[field] for field in _ARGUMENT_FIELDS if function.get(field)), {})
+    _check_json(arguments, where, f"the arguments in {name}")
     parsed = _parsed(arguments) or {}
     return changed_call(call, arguments=parsed if isinstance(parsed, dict) else arguments)
 
@@ -126,6 +129,16 @@ def _check_role(role: str, where: str, name: str) -> None:
         meant = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
         if meant in _USUAL_ROLES:
             raise bad_data(where, f"{name}.role is {role[:40]!r}: write {meant!r}")
+
+
+def _check_json(value: Any, where: str, name: str) -> None:
+    """Arrow reads text such as "2024-05-01" as a time, and how it was written is then lost."""
+
+    def refuse(found: object) -> NoReturn:
+        problem = f"{name} hold a value of type {type(found).__name__}, which JSON lacks"
+        raise bad_data(where, f"{problem}: store them as JSON text")
+
+    json.dumps(value, default=refuse, skipkeys=True)
 
 
 def _lists_them(first: Message, tools: list[dict[str, Any]]) -> bool:
@@ -153,6 +166,15 @@ def _parsed(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def _has_padded_schemas(tools: Any) -> bool:
+    """JSON that was exported from a table keeps its padding. No true schema has null for a parameter."""
+    for tool in tools if isinstance(tools, list) else ():
+        match function_of(tool) if isinstance(tool, dict) else None:
+            case {"parameters": {"properties": dict(properties)}} if None in properties.values():
+                return True
+    return False
 
 
 def _without_padding(value: Any) -> Any:

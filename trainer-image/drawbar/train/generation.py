@@ -17,19 +17,14 @@ def generation_config(folder: Path | None, config: Any, tokenizer: Any, chat: bo
     eos = generation.eos_token_id
     known = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
     taught = tokenizer.convert_tokens_to_ids(_stop_tokens(tokenizer, chat))
-    # A model that knows the usual one was made for this template, and its makers chose the rest.
-    if not taught or taught[0] in known:
+    if set(taught) <= set(known):
         return own
     generation.eos_token_id = list(dict.fromkeys([*taught, *known]))
     return generation
 
 
 def _stop_tokens(tokenizer: Any, chat: bool) -> list[str]:
-    if chat:
-        tokens = [
-            Template(tokenizer, with_tools=False).last_token,
-            Template(tokenizer, with_tools=True).call_ending,
-        ]
-    else:
-        tokens = [tokenizer.eos_token]
-    return [token for token in tokens if token]
+    if not chat:
+        return [tokenizer.eos_token] if tokenizer.eos_token else []
+    plain, with_tools = Template(tokenizer, with_tools=False), Template(tokenizer, with_tools=True)
+    return plain.answer_stops + with_tools.call_endings
