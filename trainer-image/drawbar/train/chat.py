@@ -52,8 +52,9 @@ def write_conversations(
         starts_file.write(np.int64(0).tobytes())
         for row in encode_conversations(tokenizer, source):
             where, ids, learned = row.where, row.ids[: length + 1], row.learned[: length + 1]
-            omissions.update(row.omissions)
-            first_omission = dict.fromkeys(row.omissions, where) | first_omission
+            for what in row.omissions:
+                omissions[what] += 1
+                first_omission.setdefault(what, where)
             if not learned[1:].any():
                 dropped += 1
                 continue

@@ -87,14 +87,14 @@ class Template:
     @cached_property
     def answer_ending(self) -> str:
         """What follows an answer's text, up to where the model stops."""
-        return self._ending([_QUESTION, _ANSWER], _NEXT_QUESTION, "sample_answer")
+        return self._ending(self._answer_tails)
 
     @cached_property
     def answer_stops(self) -> list[str]:
         """The tokens at which a served model must stop after an answer."""
         if self.answer_ending in self._tokenizer.get_added_vocab():
             return [self.answer_ending]
-        stops = self._stops([_QUESTION, _ANSWER], _NEXT_QUESTION, "sample_answer")
+        stops = self._stops(self._answer_tails)
         # The token that ends gpt-oss's earlier answers also ends its reasoning, where it must go on.
         thoughtful = self._sample([_QUESTION, _ANSWER | dict.fromkeys(REASONING_FIELDS, "sample_thought")])
         within_turn = _after("sample_thought", thoughtful).partition("sample_answer")[0]
@@ -103,7 +103,11 @@ class Template:
     @cached_property
     def call_endings(self) -> list[str]:
         """The tokens at which the model stops after its calls."""
-        return self._stops(self._in_its_form([_QUESTION, _CALL]), _RESULT, "sample_value")
+        return self._stops(self._tails(self._in_its_form([_QUESTION, _CALL]), _RESULT, "sample_value"))
+
+    @cached_property
+    def _answer_tails(self) -> list[str]:
+        return self._tails([_QUESTION, _ANSWER], _NEXT_QUESTION, "sample_answer")
 
     @cached_property
     def _tagged(self) -> bool:
@@ -143,22 +147,21 @@ class Template:
         stem = self._common_start(forms)
         # What comes before the last special token belongs to the previous message, and varies with it.
         start = max((token.start() for token in self.special_token.finditer(stem)), default=0)
-        return Header(stem[start:], [*prompts, stem][0][start:])
+        return Header(stem[start:], (prompts[0] if prompts else stem)[start:])
 
-    def _ending(self, messages: list[Message], following: Message, last_words: str) -> str:
-        at_the_end, followed = self._tails(messages, following, last_words)
-        ending, eos = self._common_start([at_the_end, followed]).strip(), self._tokenizer.eos_token or ""
+    def _ending(self, tails: list[str]) -> str:
+        ending, eos = self._common_start(tails).strip(), self._tokenizer.eos_token or ""
         if self._leaves_answers_open:
+            _, followed = tails
             return ending + (self._token_behind(ending, followed) or eos)
         return "".join(ending.partition(eos)[:2]) if eos else ending
 
-    def _stops(self, messages: list[Message], following: Message, last_words: str) -> list[str]:
+    def _stops(self, tails: list[str]) -> list[str]:
         """The token that ends the last turn, then that of earlier turns if it differs, as in OLMo 3."""
-        ending = self._ending(messages, following, last_words)
+        ending = self._ending(tails)
         if shared := self.special_token.findall(ending):
             return shared[-1:]
-        tokens = (self._token_behind(ending, tail) for tail in self._tails(messages, following, last_words))
-        return list(takewhile(bool, tokens))
+        return list(takewhile(bool, (self._token_behind(ending, tail) for tail in tails)))
 
     def _tails(self, messages: list[Message], following: Message, last_words: str) -> list[str]:
         """What comes after `last_words` where the conversation ends, and where it goes on."""

@@ -46,10 +46,12 @@ def conversation_of(row: dict[str, Any], where: str) -> Conversation:
     given_tools = _present(_parsed(row.get("tools"))) or []
     entries = _objects([given_tools] if isinstance(given_tools, dict) else given_tools)
     tools = [wrapped(each) for each in entries or [] if isinstance(function_of(each).get("name"), str)]
-    _check_json(tools, where, "the tools")
     # Beside no call, the field may well mean something else.
     lost = (entries is None or len(tools) < len(entries)) and any("tool_calls" in each for each in messages)
-    return Conversation(where, messages, None if _lists_them(messages[0], tools) else tools or None, lost)
+    if not tools:
+        return Conversation(where, messages, None, lost)
+    _check_json(tools, where, "the tools")
+    return Conversation(where, messages, None if _lists_them(messages[0], tools) else tools, lost)
 
 
 def is_learned(message: Message) -> bool:
@@ -143,8 +145,10 @@ def _check_json(value: Any, where: str, name: str) -> None:
 
 def _lists_them(first: Message, tools: list[dict[str, Any]]) -> bool:
     """Some data has its tools in the system message too, and a template would add them a second time."""
+    if first["role"] != "system":
+        return False
     listed = re.findall(r"""["']name["']\s*:\s*["']([^"']+)""", first["content"])
-    return first["role"] == "system" and all(function_of(tool)["name"] in listed for tool in tools)
+    return all(function_of(tool)["name"] in listed for tool in tools)
 
 
 def _present(value: Any) -> Any:

@@ -51,12 +51,14 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
             description = describe_model(trained, loaded, generation, other_files=others)
         (out / "description.json").write_text(json.dumps(description))
 
-    key: list[object] = [
+    key = [
         model.to_json(),
         folder and stamps(sorted(folder.glob("*.json"))),
         corpus.folder.name,
+        _VERSION,
+        transformers.__version__,
+        stamps(vocabulary),
     ]
-    key += [_VERSION, transformers.__version__, stamps(vocabulary)]
     described = made_once(cache, "model-description", key, "reading the model", describe)
     return Sources(corpus, config, json.loads((described / "description.json").read_text()))
 
