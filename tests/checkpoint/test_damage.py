@@ -10,12 +10,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from drawbar import memory
 from drawbar.checkpoint import (
     CheckpointError,
     Damaged,
     NewerFormat,
     StateMismatch,
     StorageError,
+    cuda,
     load,
     read_per_rank,
     save,
@@ -206,6 +208,17 @@ def test_a_sparse_file_cannot_ask_for_more_than_the_machine_has(copy):
     os.truncate(copy / SHARD, 1 << 40)
     with pytest.raises(StateMismatch, match="does not fit in memory"):
         load({}, copy)
+
+
+def test_new_tensors_must_fit_in_the_containers_memory_unless_they_go_to_a_gpu(copy, monkeypatch):
+    monkeypatch.setattr(memory, "limit", lambda: 100_000)
+    rewrite(copy, lambda manifest: manifest["state"].update(big={"gpu_tensor": "big"}))
+    monkeypatch.setattr(cuda, "current_gpu", lambda: None)
+    with pytest.raises(StateMismatch, match="big does not fit in memory"):
+        load({}, copy)
+    monkeypatch.setattr(cuda, "current_gpu", lambda: torch.device("cpu"))
+    load(state := {}, copy)
+    assert frozen(state["big"]) == frozen(sample()["big"])
 
 
 def test_many_references_to_a_tensor_allocate_it_once(copy):

@@ -17,14 +17,14 @@ from drawbar.checkpoint.values import KeyPath, StoredBytes, StoredTensor, dotted
 
 class Targets:
     def __init__(self, records: Mapping[str, TensorRecord], room: int | None = None) -> None:
-        """`room` is what may be allocated for new tensors: by default, the machine's memory."""
+        """`room` is what may be allocated for new host tensors: by default, all that this process may use."""
         self.requests: list[Request] = []
         self.locate = Locator()
         self._records = records
         self._filled: dict[Hashable, str] = {}
         self._made: dict[Hashable, torch.Tensor] = {}
         self._built: dict[str, Any] = {}
-        self.room = memory.physical() if room is None else room
+        self.room = memory.limit() if room is None else room
 
     def record(self, name: str) -> TensorRecord:
         if name not in self._records:
@@ -68,14 +68,16 @@ class Targets:
                 tensor = torch.empty_like(parameter, dtype=dtype, requires_grad=False)
             elif parameter is not None and is_dtensor(parameter) and len(record.shape) == parameter.ndim:
                 tensor = _sharded_like(parameter, record)
+            elif stored.was_on_gpu and (gpu := cuda.current_gpu()):
+                tensor = torch.empty(record.shape, dtype=dtype, device=gpu)
             else:
+                # A GPU that is full raises an error. On the host, the kernel would kill the process.
                 self.room -= size_of(record.dtype, record.shape)
                 if self.room < 0:
                     raise StateMismatch(
                         f"{dotted(path)} does not fit in memory: give a tensor to load it into"
                     )
-                gpu = cuda.current_gpu() if stored.was_on_gpu else None
-                tensor = torch.empty(record.shape, dtype=dtype, device=gpu or "cpu")
+                tensor = torch.empty(record.shape, dtype=dtype, device="cpu")
             self.fill(stored.name, tensor, path)
             self._made[stored.name] = tensor
         return self._made[stored.name]
