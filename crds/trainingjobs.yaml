@@ -301,7 +301,7 @@ spec:
                     type: boolean
                   startTimeout:
                     default: 30m
-                    description: How long placed pods may take to start, and then a `Run` to make its first step.
+                    description: How long placed pods may take to start, and a `Run` may go without progress before its first step.
                     maxLength: 32
                     pattern: ^([0-9]{1,9}(\.[0-9]+)?(ms|s|m|h))+$
                     type: string

@@ -162,7 +162,7 @@ class Recovery(Model):
     )
     """Exit codes that fail the job at once."""
     start_timeout: Duration = "30m"
-    """How long placed pods may take to start, and then a `Run` to make its first step."""
+    """How long placed pods may take to start, and a `Run` may go without progress before its first step."""
     hang_timeout: Duration = "10m"
     """How long ranks may go without progress, from their first step on. 0s turns it off."""
     grace_period: Duration = "5m"

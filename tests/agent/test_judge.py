@@ -30,8 +30,9 @@ def ranks(*each):
 VERDICTS = {
     "a script without Run is never hung": (ranks(ABSENT), Elapsed(999, 999, 999), "Wait"),
     "only the first step arms the hang timeout": (ranks(RESTORED), Elapsed(99, 99, 99), "Wait"),
-    "the start timeout runs from the attach": (ranks(RESTORED), Elapsed(999, 99), "Wait"),
-    "no first step in time": (ranks(RESTORED), Elapsed(999, 100), "StartTimeout"),
+    "the start timeout runs from the attach": (ranks(RESTORED), Elapsed(999, 99, 999), "Wait"),
+    "and from each sign of life": (ranks(RESTORED), Elapsed(999, 999, 99), "Wait"),
+    "no first step in time": (ranks(RESTORED), Elapsed(999, 100, 100), "StartTimeout"),
     "silence after a step": (ranks(STEPPING), Elapsed(999, 999, 10), "Hang"),
     "work after the Run is no hang": (ranks(DONE), Elapsed(999, 999, 999), "Wait"),
     "a rank may finish before the others": (ranks((DONE, 0), DONE), Elapsed(), "Wait"),

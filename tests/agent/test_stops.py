@@ -138,6 +138,18 @@ def test_a_run_that_makes_no_first_step_times_out(worker):
     assert (report.state, report.failure.reason) == ("Failed", "StartTimeout")
 
 
+def test_a_download_that_gets_on_may_outlast_the_start_timeout(worker):
+    code = """
+        import drawbar
+        attach()
+        with open("weights", "wb", 0) as file, drawbar.activity("downloading", watch=file.tell):
+            for _ in range(100):
+                file.write(b"x"); time.sleep(0.05)
+        me.step(1)
+    """
+    assert worker.run(python(code, with_run=True), start_timeout=2).state == "Succeeded"
+
+
 def test_neither_a_slow_save_nor_a_frozen_worker_is_a_hang(worker):
     code = """
         attach(); me.step(1)

@@ -158,7 +158,7 @@ class Attempt:
         limits = self._directive
         what = {
             "Hang": f"made no progress for {limits.hang_timeout:g}s",
-            "StartTimeout": f"made no first step within {limits.start_timeout:g}s",
+            "StartTimeout": f"made no progress towards a first step for {limits.start_timeout:g}s",
             "GraceOver": f"did not stop within the grace period of {limits.grace_period:g}s",
         }.get(verdict)
         if what is None or not self._ranks or (self._halted and not limits.hung):

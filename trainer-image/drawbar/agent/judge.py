@@ -50,7 +50,8 @@ def verdict(ranks: Sequence[Rank], elapsed: Elapsed, limits: wire.Directive) -> 
         restored = any(state.resumed for state in in_run)
         if not stepped and (not restored or elapsed.since_stop >= FIRST_STEP_PATIENCE):
             return "End"
-    if in_run and not stepped and elapsed.since_attach >= limits.start_timeout:
+    # A download or a restore may take longer than any limit, and would start from nothing if it were ended.
+    if in_run and not stepped and min(elapsed.since_attach, elapsed.since_sign) >= limits.start_timeout:
         return "StartTimeout"
     if in_run and stepped and 0 < limits.hang_timeout <= elapsed.since_sign:
         return "Hang"
