@@ -165,6 +165,7 @@ def test_tokens_are_reused_until_the_file_changes(tmp_path):
 
 @pytest.mark.parametrize("name", ["one-line.txt", "rows.jsonl"])
 def test_ten_times_the_corpus_allocates_no_more(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("drawbar.train.spread.usable_cores", lambda: 1)  # other processes are not traced
     monkeypatch.setattr("drawbar.train.text._BATCH", 1 << 14)
     monkeypatch.setattr("drawbar.train.rows._BLOCK", 1 << 14)
     unit = "word " * 200 if name.endswith(".txt") else jsonl([{"text": "word " * 200}])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from drawbar import link
 from drawbar.agent.command import expand
+from drawbar.cores import usable_cores
 from drawbar_api import names, wire
 from drawbar_api.job import TrainingJob
 from drawbar_cli.local.gpus import Allotment
@@ -63,7 +64,7 @@ class Launch:
         defaults = {"GLOO_SOCKET_IFNAME": "lo"}
         if (workers := len(self.allotment.devices)) > 1:
             # Each worker would otherwise take every core, as it may in a pod.
-            cores = len(os.sched_getaffinity(0)) // (workers * self.job.spec.workers.ranks)
+            cores = usable_cores() // (workers * self.job.spec.workers.ranks)
             defaults["OMP_NUM_THREADS"] = str(max(1, cores))
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         environment = defaults | inherited | dict(variables)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from drawbar.checkpoint.checksums import BLOCK, DOT64, XXH3
 from drawbar.checkpoint.errors import CheckpointError, GdsUnproven
 from drawbar.checkpoint.lanes import LANES, Meter, Stage, Task
 from drawbar.checkpoint.snapshots import Snapshots
+from drawbar.cores import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class Router:
 
     def memory_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
         """For copying and hashing. Threads beyond the cores would keep the disk's threads waiting for one."""
-        return self._stage(route, "memory", min(LANES, _usable_cores()), work)
+        return self._stage(route, "memory", min(LANES, usable_cores()), work)
 
     def disk_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
         return self._stage(route, "disk", LANES, work)
@@ -157,8 +157,3 @@ class Router:
     def release(self) -> None:
         self._lane_buffers = []
         self.snapshots.kept = None
-
-
-def _usable_cores() -> int:
-    """A rank that is pinned, as by the kubelet's CPU manager, has fewer than the machine."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,13 +15,23 @@ from numpy.typing import NDArray
 from drawbar import FatalError
 from drawbar.train.answers import Rendering, Span
 from drawbar.train.chat_template import Refused, Template
-from drawbar.train.conversations import Conversation, Message, conversation_of, is_learned, read_conversations
+from drawbar.train.conversations import (
+    TOO_DEEP,
+    Conversation,
+    Message,
+    conversation_of,
+    is_learned,
+    read_conversations,
+)
 from drawbar.train.rows import bad_data
+from drawbar.train.spread import in_parallel
 from drawbar.train.text import in_batches
 
 Messages = list[Message]
 
 log = logging.getLogger(__name__)
+
+_HUGE_BYTES = 1 << 20  # tokenizing takes a few hundred times as much
 
 
 @dataclass(frozen=True)
@@ -85,16 +96,17 @@ def encode_conversations(tokenizer: Any, source: Iterable[Conversation]) -> Iter
     plain, with_tools = Template(tokenizer, with_tools=False), Template(tokenizer, with_tools=True)
     added = tokenizer.added_tokens_decoder
     space_eaters = {number for number, token in added.items() if token.rstrip}
-    rendered = (_render(plain, with_tools, each) for each in source)
-    for batch in in_batches(rendered, lambda row: len(row.text)):
-        texts = ["" if row.tagged else row.text for row in batch]
+
+    def encode(batch: list[bytes]) -> list[Encoded]:
+        rows = [_render(plain, with_tools, pickle.loads(each)) for each in batch]
+        texts = ["" if row.tagged else row.text for row in rows]
         encodings = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
-        for row, encoding in zip(batch, encodings, strict=True):
-            ids, learned = row.tagged or (
-                encoding.ids,
-                _within(row.answers, _ends(encoding, row.text, space_eaters)),
-            )
-            yield Encoded(row.where, ids, np.asarray(learned, dtype=bool), row.omissions)
+        return [_encoded(*each, space_eaters) for each in zip(rows, encodings, strict=True)]
+
+    # Packed here, since only that tells a conversation's size, with all its fields.
+    batches = in_batches(map(_packed, source), len)
+    for rows in in_parallel(encode, batches, is_huge=lambda batch: sum(map(len, batch)) > _HUGE_BYTES):
+        yield from rows
 
 
 def conversations(path: Path) -> Iterator[tuple[str, Messages]]:
@@ -108,6 +120,13 @@ def encode_conversation(
     """For one conversation with no tools. `encode_conversations` is faster for many."""
     (encoded,) = encode_conversations(tokenizer, [conversation_of({"messages": messages}, where)])
     return encoded.ids, encoded.learned
+
+
+def _packed(conversation: Conversation) -> bytes:
+    try:
+        return pickle.dumps(conversation)
+    except RecursionError:
+        raise bad_data(conversation.where, TOO_DEEP) from None
 
 
 def _render(plain: Template, with_tools: Template, conversation: Conversation) -> _Rendered:
@@ -131,6 +150,11 @@ def _render_with(template: Template, conversation: Conversation) -> _Rendered:
     if learns_all and (tagged := template.tagged_tokens(messages, conversation.tools)):
         return _Rendered(where, rendering.text, omissions, tagged=tagged)
     return _Rendered(where, rendering.text, omissions, rendering.answers())
+
+
+def _encoded(row: _Rendered, encoding: Any, space_eaters: set[int]) -> Encoded:
+    ids, learned = row.tagged or (encoding.ids, _within(row.answers, _ends(encoding, row.text, space_eaters)))
+    return Encoded(row.where, ids, np.asarray(learned, dtype=bool), row.omissions)
 
 
 def _ends(encoding: Any, text: str, space_eaters: set[int]) -> NDArray[np.int64]:

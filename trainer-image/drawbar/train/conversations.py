@@ -15,6 +15,7 @@ Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+TOO_DEEP = "its lists and objects are nested too deeply"
 _ARGUMENT_FIELDS = ("arguments", "args", "parameters", "input")
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 
@@ -33,7 +34,10 @@ def read_conversations(path: Path) -> Iterator[Conversation]:
         raise bad_data(path, "format Chat needs rows, in a .jsonl or .parquet file")
     for where, row in read_rows(path, "messages", optional=["tools"]):
         padded = kind == "parquet" or _has_padded_schemas(row.get("tools"))
-        yield conversation_of(_without_padding(row) if padded else row, where)
+        try:
+            yield conversation_of(_without_padding(row) if padded else row, where)
+        except RecursionError:
+            raise bad_data(where, TOO_DEEP) from None
 
 
 def conversation_of(row: dict[str, Any], where: str) -> Conversation:

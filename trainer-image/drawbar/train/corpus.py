@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from drawbar import FatalError, alive
 from drawbar.train.cache import made_once, stamps
@@ -18,7 +18,7 @@ from drawbar.train.chat import write_conversations
 from drawbar.train.conversations import read_conversations
 from drawbar.train.hub import MORE_TEMPLATES
 from drawbar.train.rows import find_files
-from drawbar.train.text import Document, documents, encode_documents
+from drawbar.train.text import Document, documents, encode_in_batches
 from drawbar.train.tokenizer import load_tokenizer
 from drawbar_api.train import Data
 
@@ -53,12 +53,13 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
     def write(folder: Path) -> None:
         _check(files, data)
         tokenizer = load_tokenizer(tokenizer_folder)
+        chunks: Iterator[ArrayLike]
         if chat:
             rows = (row for path in files for row in read_conversations(path))
             chunks = write_conversations(folder, rows, tokenizer, sequence_length)
         else:
             source = (each for path in files for each in documents(path, data.text_field))
-            chunks = encode_documents(tokenizer, source if files else _sample())
+            chunks = encode_in_batches(tokenizer, source if files else _sample())
         _write_tokens(folder, chunks, tokenizer)
 
     folder = made_once(cache, "tokens", key, "tokenizing the data", write)
@@ -98,7 +99,7 @@ def _check(files: list[Path], data: Data) -> None:
             log.warning("%s holds no text", path)
 
 
-def _write_tokens(folder: Path, chunks: Iterator[list[int]], tokenizer: Any) -> None:
+def _write_tokens(folder: Path, chunks: Iterator[ArrayLike], tokenizer: Any) -> None:
     vocabulary = max(tokenizer.get_vocab().values()) + 1
     dtype = np.min_scalar_type(vocabulary - 1)
     digest, largest = xxhash.xxh32(), 0

@@ -1,12 +1,17 @@
 """Turns documents of any size into tokens, a bounded piece at a time."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from drawbar.train.rows import checked_text, field_values, kind_of, text_blocks
+from drawbar.train.spread import in_parallel
 
 _PIECE = 1 << 14  # characters
 _BATCH = 1 << 18
@@ -35,13 +40,18 @@ def documents(path: Path, field: str) -> Iterator[Document]:
 
 
 def encode_documents(tokenizer: Any, source: Iterable[Document]) -> Iterator[list[int]]:
+    """The tokens of `encode_in_batches`, as lists."""
+    return (ids.tolist() for ids in encode_in_batches(tokenizer, source))
+
+
+def encode_in_batches(tokenizer: Any, source: Iterable[Document]) -> Iterator[NDArray[np.uint32]]:
     """Each document starts as the tokenizer starts a text, and ends with its end-of-text token."""
     backend = tokenizer.backend_tokenizer
     lead_in = backend.encode(_LEAD_IN, add_special_tokens=False).ids
     opening = [token for token in backend.encode("a").ids[:1] if token == tokenizer.bos_token_id]
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    pieces = (piece for document in source for piece in _pieces(document))
-    for batch in in_batches(pieces, lambda piece: len(piece.text)):
+
+    def tokens_of(batch: list[_Piece]) -> Iterator[list[int]]:
         texts = [piece.text if piece.first else _LEAD_IN + piece.text for piece in batch]
         for piece, encoding in zip(
             batch, backend.encode_batch_fast(texts, add_special_tokens=False), strict=True
@@ -54,6 +64,12 @@ def encode_documents(tokenizer: Any, source: Iterable[Document]) -> Iterator[lis
             else:
                 ids = backend.encode(piece.text, add_special_tokens=False).ids
             yield ids + closing if piece.last else ids
+
+    pieces = (piece for document in source for piece in _pieces(document))
+    return in_parallel(
+        lambda batch: np.fromiter(itertools.chain.from_iterable(tokens_of(batch)), np.uint32),
+        in_batches(pieces, lambda piece: len(piece.text)),
+    )
 
 
 def _pieces(document: Document) -> Iterator[_Piece]:
@@ -72,7 +88,7 @@ def _pieces(document: Document) -> Iterator[_Piece]:
 
 
 def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
-    """The tokenizer spreads a batch over the cores."""
+    """Each is large enough to repay its trip to another process, and small enough to take little memory."""
     batch: list[T] = []
     size = 0
     for item in items:
