@@ -1,5 +1,5 @@
 from tests.local.harness import LocalRun, manifest
-from tests.train.support import jsonl, train_spec, written
+from tests.train.support import PROSE, chat, jsonl, train_spec, written
 
 
 def test_a_broken_row_fails_the_job_with_its_file_and_line_and_no_restart(tmp_path):
@@ -14,3 +14,16 @@ def test_a_broken_row_fails_the_job_with_its_file_and_line_and_no_restart(tmp_pa
         run.close()
     assert (status["phase"], status["attempt"]) == ("Failed", 1)
     assert f"{path}, line 41: not a JSON object" in status["message"]
+
+
+def test_a_rank_tokenizes_in_processes_of_its_own_and_then_trains(tmp_path):
+    written(tmp_path / "chat.jsonl", jsonl(chat(f"{n}", PROSE[n : n + 4000]) for n in range(400)))
+    train = train_spec(data={"files": ["chat.jsonl"], "format": "Chat"}, sequenceLength=32).to_json()
+    run = LocalRun(
+        tmp_path, manifest(train=train, workers={"ranksPerWorker": 2}, checkpoint={"claimName": "c"})
+    )
+    try:
+        status = run.status(0)
+    finally:
+        run.close()
+    assert (status["phase"], status["attempt"]) == ("Succeeded", 1)

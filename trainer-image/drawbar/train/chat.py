@@ -1,28 +1,25 @@
 """Turns conversations into tokens, and marks those that the loss is taken on."""
 
-import contextlib
 import logging
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from drawbar import FatalError
-from drawbar.train.answers import Rendering, Span
-from drawbar.train.chat_template import Refused, Template
+from drawbar.train.answers import Span
 from drawbar.train.conversations import (
     TOO_DEEP,
     Conversation,
     Message,
     conversation_of,
-    is_learned,
     read_conversations,
 )
+from drawbar.train.renderer import Rendered, Renderer
 from drawbar.train.rows import bad_data
 from drawbar.train.spread import in_parallel
 from drawbar.train.text import in_batches
@@ -40,15 +37,6 @@ class Encoded:
     ids: list[int]
     learned: NDArray[np.bool_]
     omissions: set[str]
-
-
-@dataclass(frozen=True)
-class _Rendered:
-    where: str
-    text: str
-    omissions: set[str]
-    answers: list[Span] = field(default_factory=list)
-    tagged: tuple[list[int], list[int]] | None = None
 
 
 def write_conversations(
@@ -88,17 +76,12 @@ def write_conversations(
 
 def encode_conversations(tokenizer: Any, source: Iterable[Conversation]) -> Iterator[Encoded]:
     """The tokens as the model's chat template renders them, and which of them are learned."""
-    if not tokenizer.chat_template:
-        raise FatalError(
-            "NoChatTemplate",
-            "format Chat needs a tokenizer with a chat template: set train.data.tokenizer to one that has it",
-        )
-    plain, with_tools = Template(tokenizer, with_tools=False), Template(tokenizer, with_tools=True)
+    renderer = Renderer(tokenizer)
     added = tokenizer.added_tokens_decoder
     space_eaters = {number for number, token in added.items() if token.rstrip}
 
     def encode(batch: list[bytes]) -> list[Encoded]:
-        rows = [_render(plain, with_tools, pickle.loads(each)) for each in batch]
+        rows = [renderer.render(pickle.loads(each)) for each in batch]
         texts = ["" if row.tagged else row.text for row in rows]
         encodings = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
         return [_encoded(*each, space_eaters) for each in zip(rows, encodings, strict=True)]
@@ -129,30 +112,7 @@ def _packed(conversation: Conversation) -> bytes:
         raise bad_data(conversation.where, TOO_DEEP) from None
 
 
-def _render(plain: Template, with_tools: Template, conversation: Conversation) -> _Rendered:
-    if conversation.tools:
-        # Many templates fail on a schema that lacks a description, say.
-        with contextlib.suppress(Refused):
-            return _render_with(with_tools, conversation)
-        conversation = replace(conversation, tools=None, lost_tools=True)
-    try:
-        return _render_with(plain, conversation)
-    except Refused as error:
-        raise bad_data(conversation.where, f"the chat template refuses it: {error}") from None
-
-
-def _render_with(template: Template, conversation: Conversation) -> _Rendered:
-    where, messages = conversation.where, conversation.messages
-    rendering = Rendering(template, conversation)
-    omissions = rendering.omissions()
-    # A template's own tags know nothing of weights.
-    learns_all = all(is_learned(each) for each in messages if each["role"] == "assistant")
-    if learns_all and (tagged := template.tagged_tokens(messages, conversation.tools)):
-        return _Rendered(where, rendering.text, omissions, tagged=tagged)
-    return _Rendered(where, rendering.text, omissions, rendering.answers())
-
-
-def _encoded(row: _Rendered, encoding: Any, space_eaters: set[int]) -> Encoded:
+def _encoded(row: Rendered, encoding: Any, space_eaters: set[int]) -> Encoded:
     ids, learned = row.tagged or (encoding.ids, _within(row.answers, _ends(encoding, row.text, space_eaters)))
     return Encoded(row.where, ids, np.asarray(learned, dtype=bool), row.omissions)
 

@@ -17,7 +17,9 @@ from drawbar.train.cache import made_once, stamps
 from drawbar.train.chat import write_conversations
 from drawbar.train.conversations import read_conversations
 from drawbar.train.hub import MORE_TEMPLATES
+from drawbar.train.renderer import Renderer
 from drawbar.train.rows import find_files
+from drawbar.train.screening import Screen
 from drawbar.train.text import Document, documents, encode_in_batches
 from drawbar.train.tokenizer import load_tokenizer
 from drawbar_api.train import Data
@@ -51,8 +53,8 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
     }
 
     def write(folder: Path) -> None:
-        _check(files, data)
         tokenizer = load_tokenizer(tokenizer_folder)
+        _check(files, data, tokenizer)
         chunks: Iterator[ArrayLike]
         if chat:
             rows = (row for path in files for row in read_conversations(path))
@@ -84,11 +86,12 @@ def _sample() -> Iterator[Document]:
     return ([text] for text in dict.fromkeys(topics.values()))
 
 
-def _check(files: list[Path], data: Data) -> None:
+def _check(files: list[Path], data: Data, tokenizer: Any) -> None:
     """Reading is far quicker than tokenizing, so a fault at the very end is found by reading first."""
+    screen = Screen(Renderer(tokenizer)) if data.format == "Chat" else None
     for path in files:
-        if data.format == "Chat":
-            rows: Iterator[object] = read_conversations(path)
+        if screen:
+            rows: Iterator[object] = screen.checked(read_conversations(path))
         else:
             rows = (block for document in documents(path, data.text_field) for block in document)
         empty = True
