@@ -1,14 +1,17 @@
 """The memory that tokenizing takes, for a corpus and for ten times as much of it, in each kind of file."""
 
 import argparse
+import contextlib
+import gc
 import gzip
 import itertools
 import json
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -17,8 +20,11 @@ import pyarrow.parquet
 from rich.console import Console
 from rich.table import Table
 
+from drawbar.agent.processes import descendants
+from drawbar.cores import usable_cores
 from drawbar.memory import counters
 from drawbar.train.corpus import load_corpus
+from drawbar.train.spread import process_count
 from drawbar_api.train import Data
 
 FILES = {
@@ -28,6 +34,7 @@ FILES = {
     "chat.jsonl": "Chat, one exchange a row",
 }
 ROW = 1000  # characters
+SAMPLE_SECONDS = 0.2
 # Of the corpus's growth. Holding its text or its tokens would take at least 1.
 MAX_GROWTH = 0.25
 
@@ -51,18 +58,38 @@ def as_chat(text: str) -> dict[str, object]:
     return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
 
 
-def tokenize(path: Path) -> tuple[float, float]:
-    """The process's peak resident megabytes, and the seconds."""
+def tokenize(path: Path) -> float:
+    gc.freeze()  # as a rank's imports are; else the first full collection copies their shared pages
     began = time.perf_counter()
     data = Data(files=[str(path)], format="Chat" if path.stem == "chat" else "Text")
     load_corpus(data, 2 * ROW, None, path.parent)
-    peak = counters(Path("/proc/self/status"))["VmHWM"]
-    return peak * 1024 / 10**6, time.perf_counter() - began
+    return time.perf_counter() - began
+
+
+def megabytes_in_use() -> float:
+    """By all the processes below this one. A page that they share counts once, and a file's not at all."""
+    kibibytes = 0
+    for pid in descendants(os.getpid()):
+        with contextlib.suppress(OSError):
+            kibibytes += counters(Path(f"/proc/{pid}/smaps_rollup")).get("Pss_Anon", 0)
+    return kibibytes * 1024 / 10**6
+
+
+def watched(run: Future[float]) -> tuple[float, float]:
+    """The peak megabytes, and the seconds."""
+    peak = megabytes_in_use()
+    while not wait([run], SAMPLE_SECONDS).done:
+        peak = max(peak, megabytes_in_use())
+    if not peak:
+        raise SystemExit("this kernel does not give Pss_Anon in /proc/PID/smaps_rollup")
+    return peak, run.result()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=8, help="the size of the smaller corpus")
+    # Each process reaches its full size only after a few batches.
+    enough = max(8, 4 * process_count(usable_cores(), []))
+    parser.add_argument("--megabytes", type=int, default=enough, help="the size of the smaller corpus")
     small = parser.parse_args().megabytes
     large = 10 * small
     context = multiprocessing.get_context("forkserver")
@@ -74,7 +101,7 @@ def main() -> int:
         for megabytes in (small, large):
             with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as process:
                 write_corpus(Path(folder, name), megabytes)
-                results.append(process.submit(tokenize, Path(folder, name)).result())
+                results.append(watched(process.submit(tokenize, Path(folder, name))))
         (low, _), (high, seconds) = results
         growth = (high - low) / (large - small)
         met &= growth <= MAX_GROWTH
