@@ -1,7 +1,9 @@
 """The real hub client, against a server on loopback that answers as the hub does."""
 
+import errno
 import functools
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,9 +13,9 @@ import pytest
 from drawbar.train import hub
 from tests.train.support import fatal
 
-COMMIT = "a" * 40
 SETTINGS = ["additional_chat_templates/tool_use.jinja", "chat_template.jinja", "config.json"]
-FILES = [*SETTINGS, "model.safetensors", "onnx/config.json"]
+SHARDS = [f"model-{number}.safetensors" for number in range(3)]
+FILES = [*SETTINGS, *SHARDS, "onnx/config.json", "onnx/model.safetensors"]
 
 
 class Refusing(BaseHTTPRequestHandler):
@@ -30,31 +32,36 @@ class Refusing(BaseHTTPRequestHandler):
 
 
 class Serving(Refusing):
+    """A file holds its name and its commit."""
+
     def do_HEAD(self):
-        name = self.path.partition(f"/resolve/{COMMIT}/")[2]
+        commit = self.server.commit
+        name = self.path.partition(f"/resolve/{commit}/")[2]
         if "/tree/" in self.path:
-            reply = [{"type": "file", "path": each, "size": len(each), "oid": COMMIT} for each in FILES]
+            reply = [
+                {"type": "file", "path": each, "size": len(each + commit), "oid": commit} for each in FILES
+            ]
         else:
-            reply = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": each} for each in FILES]}
-        body = (name or json.dumps(reply)).encode()
-        self.send_response(200)
-        for header, value in {"Content-Length": len(body), "ETag": COMMIT, "X-Repo-Commit": COMMIT}.items():
+            reply = {"id": "org/model", "sha": commit}
+        body = (name + commit if name else json.dumps(reply)).encode()
+        self.send_response(501 if name in self.server.failing else 200)
+        for header, value in {"Content-Length": len(body), "ETag": commit, "X-Repo-Commit": commit}.items():
             self.send_header(header, str(value))
         self.end_headers()
         return body
 
     def do_GET(self):
+        self.server.sent += [name for name in FILES if self.path.endswith(f"{self.server.commit}/{name}")]
         self.wfile.write(self.do_HEAD())
 
 
 @pytest.fixture
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
-        server.authorizations = set()
+        server.authorizations, server.commit, server.failing, server.sent = set(), "a" * 40, [], []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
-        download = functools.partial(huggingface_hub.snapshot_download, endpoint=endpoint)
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        monkeypatch.setattr(huggingface_hub, "HfApi", functools.partial(huggingface_hub.HfApi, endpoint))
         monkeypatch.setenv("HF_TOKEN", "hf_test")
         yield server
         server.shutdown()
@@ -94,3 +101,59 @@ def test_the_settings_include_every_chat_template_and_nothing_else_from_folders(
     server.RequestHandlerClass = Serving
     folder = hub.fetch("org/model", None, hub.SETTINGS, tmp_path)
     assert sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*")) == SETTINGS
+
+
+def fetch_weights(cache):
+    folder = hub.fetch("org/model", None, hub.WEIGHTS, cache)
+    assert [entry for entry in cache.iterdir() if entry.is_dir()] == [folder]
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+def interrupt(server, cache):
+    server.RequestHandlerClass, server.failing = Serving, SHARDS[-1:]
+    with pytest.raises(OSError):
+        fetch_weights(cache)
+    assert sorted(server.sent) == SHARDS[:-1]
+    server.failing, server.sent = [], []
+
+
+def test_a_download_goes_on_with_the_files_that_it_lacks(server, tmp_path):
+    interrupt(server, tmp_path)
+    assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
+    assert server.sent == SHARDS[-1:]
+
+
+def test_files_of_two_commits_are_never_mixed(server, tmp_path):
+    interrupt(server, tmp_path)
+    server.commit = "b" * 40
+    assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
+
+
+def test_a_volume_with_no_hard_links_starts_over(server, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "no links here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    interrupt(server, tmp_path)
+    assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
+    assert sorted(server.sent) == SHARDS
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+def test_a_download_that_fills_the_volume_gives_the_room_back(server, tmp_path, monkeypatch, number):
+    def fill(_):
+        raise OSError(number, os.strerror(number))
+
+    interrupt(server, tmp_path)
+    monkeypatch.setattr("drawbar.train.download.sync", fill)
+    with pytest.raises(OSError, match=os.strerror(number)):
+        fetch_weights(tmp_path)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_hub_that_fails_before_the_last_template_leaves_no_folder_without_it(server, tmp_path):
+    server.RequestHandlerClass, server.failing = Serving, SETTINGS[:1]
+    with pytest.raises(OSError):
+        hub.fetch("org/model", None, hub.SETTINGS, tmp_path)
+    server.failing = []
+    assert (hub.fetch("org/model", None, hub.SETTINGS, tmp_path) / SETTINGS[0]).exists()

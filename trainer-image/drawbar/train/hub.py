@@ -1,15 +1,16 @@
 """Finds the files of a model or a tokenizer: in a folder, or on the Hugging Face hub."""
 
+import fnmatch
 import functools
 import os
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from drawbar import FatalError, lookups
 from drawbar.train.cache import made_once
+from drawbar.train.download import download
 
 # The small files come apart from the weights, so that bad data is found before a long download.
 SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -24,21 +25,11 @@ def fetch(name: str, revision: str | None, patterns: list[str], cache: Path) -> 
     if name.startswith(("/", ".")):
         raise FatalError("ModelNotFound", f"{name} is not a folder in this worker")
 
-    def download(folder: Path) -> None:
+    def fill(draft: Path) -> None:
         # A pod may have no home to write in.
         os.environ.setdefault("HF_XET_CACHE", str(cache / "xet"))
-        scratch = folder / ".cache"
-        get = functools.partial(
-            huggingface_hub.snapshot_download,
-            name,
-            revision=revision,
-            local_dir=folder,
-            cache_dir=scratch / "hub",
-        )
         try:
-            get(allow_patterns=patterns, ignore_patterns=["*/*"])
-            if (folder / "chat_template.jinja").exists():
-                get(allow_patterns=[f"{MORE_TEMPLATES}/*.jinja"])
+            download(name, revision, functools.partial(_wanted, patterns), draft, _kept_beside(draft))
         except RevisionNotFoundError:
             raise FatalError("ModelNotFound", f"{name} has no revision {revision}") from None
         except (RepositoryNotFoundError, HFValidationError):
@@ -47,6 +38,17 @@ def fetch(name: str, revision: str | None, patterns: list[str], cache: Path) -> 
                 f"{name} is neither a folder nor a model that the hub will serve. "
                 "A gated or private model needs HF_TOKEN in env, from an account that has access",
             ) from None
-        shutil.rmtree(scratch, ignore_errors=True)
 
-    return made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", download)
+    folder = made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", fill)
+    shutil.rmtree(_kept_beside(folder), ignore_errors=True)
+    return folder
+
+
+def _wanted(patterns: list[str], files: list[str]) -> list[str]:
+    top = [file for file in files if "/" not in file and any(fnmatch.fnmatch(file, p) for p in patterns)]
+    return top + (fnmatch.filter(files, f"{MORE_TEMPLATES}/*.jinja") if "chat_template.jinja" in top else [])
+
+
+def _kept_beside(folder: Path) -> Path:
+    """The same for a folder of the cache and for all its drafts."""
+    return folder.with_suffix(".kept")
