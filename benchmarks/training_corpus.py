@@ -87,8 +87,8 @@ def watched(run: Future[float]) -> tuple[float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    # Each process reaches its full size only after a few batches.
-    enough = max(8, 4 * process_count(usable_cores(), []))
+    # Each process reaches its full size only after some batches.
+    enough = 8 * process_count(usable_cores(), [])
     parser.add_argument("--megabytes", type=int, default=enough, help="the size of the smaller corpus")
     small = parser.parse_args().megabytes
     large = 10 * small

@@ -18,6 +18,7 @@ DONE = dataclasses.replace(STEPPING, run="detached", commit=wire.Commit(6, "p", 
 FATAL = RankState(failure=wire.Failure("BadData", "", 9, fatal=True))
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "x.py", line 1, in <module>\n    Step()\n'
+LOADER_LOST = TRACEBACK + "RuntimeError: DataLoader worker (pid(s) 3) exited unexpectedly"
 PEER_LOST = TRACEBACK + "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [::1]:1\n"
 
 
@@ -101,6 +102,8 @@ def test_a_request_after_the_last_step_is_answered_with_the_last_commit():
             "OutOfMemory",
             False,
         ),
+        (Exit(1, 0, after_oom_kill=True), LOADER_LOST, "OutOfMemory", False),
+        (Exit(1, 0), LOADER_LOST, "ExitCode", False),
         (Exit(1, 0, after_oom_kill=True), PEER_LOST, "ExitCode", True),
         (
             Exit(1, 0),

@@ -16,7 +16,7 @@ def test_a_broken_row_fails_the_job_with_its_file_and_line_and_no_restart(tmp_pa
     assert f"{path}, line 41: not a JSON object" in status["message"]
 
 
-def test_a_rank_tokenizes_in_processes_of_its_own_and_then_trains(tmp_path):
+def test_a_job_trains_on_enough_data_for_its_rank_to_fork(tmp_path):
     written(tmp_path / "chat.jsonl", jsonl(chat(f"{n}", PROSE[n : n + 4000]) for n in range(400)))
     train = train_spec(data={"files": ["chat.jsonl"], "format": "Chat"}, sequenceLength=32).to_json()
     run = LocalRun(

@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from drawbar.train.rows import find_files
+from drawbar.train.text import encode_documents
 from drawbar.train.tokenizer import load_tokenizer
 from tests.train.support import PROSE, corpus_of, fatal, jsonl, save_tokenizer, written
 
@@ -183,3 +184,9 @@ def test_ten_times_the_corpus_allocates_no_more(tmp_path, name, monkeypatch):
 def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
     written(tmp_path / "config.json", '{"model_type": "gpt2"}')
     fatal("BadTokenizer", load_tokenizer, tmp_path)
+
+
+def test_documents_are_encoded_one_by_one():
+    tokenizer = load_tokenizer(None)
+    assert list(encode_documents(tokenizer, [["ab"], ["c"]])) == [[97, 98, 0], [99, 0]]
+    assert not list(encode_documents(tokenizer, []))

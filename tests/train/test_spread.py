@@ -1,5 +1,7 @@
 """Tokenizing in several processes."""
 
+import contextlib
+import fcntl
 import itertools
 import json
 import multiprocessing
@@ -11,7 +13,10 @@ import pytest
 import torch
 
 from drawbar import FatalError
+from drawbar.agent.processes import inspect
+from drawbar.train.cache import made_once
 from drawbar.train.spread import in_parallel, process_count
+from tests.agent.harness import wait_for
 from tests.train.support import PROSE, chat, chat_corpus, corpus_of, fatal, jsonl, save_tokenizer, written
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -38,7 +43,7 @@ def is_running(pid):
         (8, [100 * GIB], 8),
         (8, [], 8),
         (192, [1000 * GIB], 16),
-        (192, [1000 * GIB, GIB], 4),
+        (192, [1000 * GIB, 2 * GIB], 4),
         (8, [0], 1),
     ],
 )
@@ -70,16 +75,36 @@ def test_only_a_little_is_read_ahead():
 
 
 @pytest.mark.parametrize("huge", [{0}, {29}, {7, 8, 9, 20}, set(range(30))])
-def test_huge_batches_are_done_here_with_nothing_read_behind_them(huge):
-    read = []
-
-    def work(number):
-        assert number not in huge or read[-1] == max(number, 3)
-        return with_pid(number)
-
-    results = list(in_parallel(work, (read.append(n) or n for n in range(30)), huge.__contains__))
+def test_one_other_process_does_all_the_huge_batches(huge):
+    results = list(in_parallel(with_pid, range(30), huge.__contains__))
     assert [number for number, _ in results] == list(range(30))
-    assert {number for number, pid in results if pid == os.getpid()} == huge
+    (pid,) = {pid for number, pid in results if number in huge}
+    assert pid != os.getpid()
+
+
+def _die_meanwhile(path):
+    results = in_parallel(lambda _: (os.getpid(), bytes(1 << 20)), itertools.count())
+    path.write_text(json.dumps([pid for pid, _ in itertools.islice(results, 6)]))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_the_processes_die_with_their_parent(tmp_path):
+    parent = multiprocessing.get_context("fork").Process(target=_die_meanwhile, args=(tmp_path / "pids",))
+    parent.start()
+    # Not `join`, which waits on a pipe that the children hold too.
+    wait_for(lambda: not parent.is_alive())
+    pids = set(json.loads((tmp_path / "pids").read_text()))
+    assert len(pids) == 3
+    wait_for(lambda: all(process.state == "Z" for process in map(inspect, pids) if process))
+
+
+def test_the_lock_is_free_after_an_error_though_the_processes_live_on(tmp_path):
+    with contextlib.closing(in_parallel(abs, itertools.count())) as results:
+        with pytest.raises(ZeroDivisionError):
+            made_once(tmp_path, "thing", 1, "making", lambda _: 1 / next(results))
+        with next(tmp_path.glob("*.lock")).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert next(results) == 1
 
 
 def test_the_first_fatal_error_keeps_its_reason():

@@ -15,6 +15,7 @@ _PEER_LOST = re.compile(
     r"|lost the connection to a peer"
 )
 _OWN_NETWORK_FAULT = "server socket has failed to listen"
+_LOADER_KILLED = re.compile(r"Killed|DataLoader worker .* exited unexpectedly")
 _NO_MEMORY = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError|can't allocate memory|\bMemoryError"
 )
@@ -82,7 +83,7 @@ def _describe(end: Exit, tail: str) -> tuple[str, str]:
     found = _EXCEPTION.search(traceback)
     exception = f": {found[1].strip()}" if found else ""
     # A shell turns the signal into 137, and a data loader raises when its worker is the victim.
-    killed = end.code in (-signal.SIGKILL, 128 + signal.SIGKILL) or "Killed" in exception
+    killed = end.code in (-signal.SIGKILL, 128 + signal.SIGKILL) or _LOADER_KILLED.search(exception)
     if killed and end.after_oom_kill:
         return "OutOfMemory", "was killed for going over the memory limit"
     if not killed and _NO_MEMORY.search(exception or tail[-500:]):

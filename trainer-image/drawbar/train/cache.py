@@ -96,7 +96,8 @@ def _lock(path: Path) -> Iterator[str]:
     """
     with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+            fcntl.flock(file := stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing would leave it to a forked child
             scope = f"{_BOOT_ID.read_text().strip()}_{path.stat().st_dev}"
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EACCES, errno.ENOENT):

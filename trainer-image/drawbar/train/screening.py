@@ -1,6 +1,6 @@
-"""Tries the chat template on the few rows that are built unlike all before them.
+"""Tries the chat template on the few rows whose order or kinds of messages are new.
 
-What a template refuses is nearly always a row's build, not its words: two questions in a row, say, or
+What a template refuses is nearly always that, and not the words: two questions in a row, say, or
 several calls at once. Rendering every row would take as long as tokenizing.
 """
 

@@ -1,6 +1,7 @@
 """Spreads the tokenizing of a stream over forked processes, with the results in order."""
 
 import enum
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -12,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from drawbar import FatalError, memory
+from drawbar.agent.processes import die_with
 from drawbar.cores import usable_cores
 
 Batch = TypeVar("Batch")
@@ -19,14 +21,13 @@ Result = TypeVar("Result")
 
 _FEWEST_BATCHES = 4  # that repay the forks
 _MOST_PROCESSES = 16  # one reader feeds no more
-_PROCESS_BYTES = 256 << 20
+_PROCESS_BYTES = 512 << 20
 
 
 class _Gap(enum.Enum):
-    """Goes round through a process in place of a batch, to keep the order."""
+    """Takes a process's turn in place of a batch."""
 
-    KEPT_BACK = enum.auto()
-    EMPTY = enum.auto()
+    GAP = enum.auto()
 
 
 def process_count(cores: int, free_bytes: Iterable[int]) -> int:
@@ -38,46 +39,52 @@ def in_parallel(
     batches: Iterable[Batch],
     is_huge: Callable[[Batch], bool] = lambda _: False,
 ) -> Iterator[Result]:
-    """Like `map`. A huge batch is done in this process, so that no two take up memory at once."""
+    """Like `map`. One process does all the huge batches, so that no two take up memory at once."""
     rest = iter(batches)
     first = list(itertools.islice(rest, _FEWEST_BATCHES))
     # A daemon, such as a data loader's worker, may have no children.
     alone = len(first) < _FEWEST_BATCHES or multiprocessing.current_process().daemon
     count = 1 if alone else process_count(usable_cores(), memory.free_by_pool().values())
     batches = itertools.chain(iter(first), rest)
-    return map(work, batches) if count == 1 else _in_processes(count, work, batches, is_huge)
+    if count == 1:
+        return map(work, batches)
+    return _in_processes(count, work, _huge_to_the_first(count, batches, is_huge))
+
+
+def _huge_to_the_first(
+    count: int, batches: Iterable[Batch], is_huge: Callable[[Batch], bool]
+) -> Iterator[Batch | _Gap]:
+    """The processes take turns.
+
+    This one must not do the work: the loader raises a process's death wherever this one happens to be,
+    and within a chat template that would pass for a refusal.
+    """
+    turn = 0
+    for batch in batches:
+        gaps = -turn % count if is_huge(batch) else 0
+        yield from [_Gap.GAP] * gaps
+        yield batch
+        turn += gaps + 1
 
 
 def _in_processes(
-    count: int, work: Callable[[Batch], Result], batches: Iterable[Batch], is_huge: Callable[[Batch], bool]
+    count: int, work: Callable[[Batch], Result], orders: Iterable[Batch | _Gap]
 ) -> Iterator[Result]:
-    kept_back: list[Batch] = []
-
-    def orders() -> Iterator[Batch | _Gap]:
-        for batch in batches:
-            if is_huge(batch):
-                kept_back.append(batch)
-            yield _Gap.KEPT_BACK if kept_back else batch
-            while kept_back:
-                yield _Gap.EMPTY
-
     # Unlike the standard library's pools, it reads only a little ahead, and never waits for a killed process.
     loader = DataLoader(
         _Work(work),
-        sampler=orders(),
+        sampler=orders,
         batch_size=None,
         collate_fn=lambda result: result,
         num_workers=count,
         multiprocessing_context="fork",
-        worker_init_fn=_settle_in,
+        worker_init_fn=functools.partial(_settle_in, os.getpid()),
         generator=torch.Generator(),  # or it draws from the job's random numbers
     )
     for result in loader:
         if isinstance(result, FatalError):
             raise result
-        if result is _Gap.KEPT_BACK:
-            yield work(kept_back.pop())
-        elif result is not _Gap.EMPTY:
+        if result is not _Gap.GAP:
             yield result
 
 
@@ -92,6 +99,7 @@ class _Work(Dataset[Any], Generic[Batch, Result]):
             return error  # the loader would raise it as another kind
 
 
-def _settle_in(_: int) -> None:
+def _settle_in(parent: int, _: int) -> None:
+    die_with(parent)  # an orphan would wait on its pipe for ever, and hold the cache's lock
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads did not survive the fork
     gc.freeze()  # a collection would copy every page that holds an inherited object

@@ -40,11 +40,19 @@ def documents(path: Path, field: str) -> Iterator[Document]:
 
 
 def encode_documents(tokenizer: Any, source: Iterable[Document]) -> Iterator[list[int]]:
-    """The tokens of `encode_in_batches`, as lists."""
-    return (ids.tolist() for ids in encode_in_batches(tokenizer, source))
+    """The tokens of each piece, made in this process."""
+    return itertools.chain.from_iterable(map(_encoder(tokenizer), _batches(source)))
 
 
 def encode_in_batches(tokenizer: Any, source: Iterable[Document]) -> Iterator[NDArray[np.uint32]]:
+    tokens_of = _encoder(tokenizer)
+    return in_parallel(
+        lambda batch: np.fromiter(itertools.chain.from_iterable(tokens_of(batch)), np.uint32),
+        _batches(source),
+    )
+
+
+def _encoder(tokenizer: Any) -> Callable[[list[_Piece]], Iterator[list[int]]]:
     """Each document starts as the tokenizer starts a text, and ends with its end-of-text token."""
     backend = tokenizer.backend_tokenizer
     lead_in = backend.encode(_LEAD_IN, add_special_tokens=False).ids
@@ -65,11 +73,12 @@ def encode_in_batches(tokenizer: Any, source: Iterable[Document]) -> Iterator[ND
                 ids = backend.encode(piece.text, add_special_tokens=False).ids
             yield ids + closing if piece.last else ids
 
+    return tokens_of
+
+
+def _batches(source: Iterable[Document]) -> Iterator[list[_Piece]]:
     pieces = (piece for document in source for piece in _pieces(document))
-    return in_parallel(
-        lambda batch: np.fromiter(itertools.chain.from_iterable(tokens_of(batch)), np.uint32),
-        in_batches(pieces, lambda piece: len(piece.text)),
-    )
+    return in_batches(pieces, lambda piece: len(piece.text))
 
 
 def _pieces(document: Document) -> Iterator[_Piece]:
