@@ -1,6 +1,7 @@
 import gzip
 import os
 import tracemalloc
+from unittest.mock import Mock
 
 import pyarrow
 import pyarrow.parquet
@@ -190,3 +191,11 @@ def test_documents_are_encoded_one_by_one():
     tokenizer = load_tokenizer(None)
     assert list(encode_documents(tokenizer, [["ab"], ["c"]])) == [[97, 98, 0], [99, 0]]
     assert not list(encode_documents(tokenizer, []))
+
+
+def test_a_tokenizer_is_not_blamed_for_a_lack_of_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "drawbar.train.tokenizer.AutoTokenizer.from_pretrained", Mock(side_effect=MemoryError)
+    )
+    with pytest.raises(MemoryError):
+        load_tokenizer(tmp_path)

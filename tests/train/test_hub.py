@@ -4,6 +4,7 @@ import errno
 import functools
 import json
 import os
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,6 +14,7 @@ import pytest
 from drawbar.train import hub
 from tests.train.support import fatal
 
+TAGGED = "9" * 40
 SETTINGS = ["additional_chat_templates/tool_use.jinja", "chat_template.jinja", "config.json"]
 SHARDS = [f"model-{number}.safetensors" for number in range(3)]
 FILES = [*SETTINGS, *SHARDS, "onnx/config.json", "onnx/model.safetensors"]
@@ -35,7 +37,7 @@ class Serving(Refusing):
     """A file holds its name and its commit."""
 
     def do_HEAD(self):
-        commit = self.server.commit
+        commit = TAGGED if "/v9" in self.path or TAGGED in self.path else self.server.commit
         name = self.path.partition(f"/resolve/{commit}/")[2]
         if "/tree/" in self.path:
             reply = [
@@ -103,8 +105,8 @@ def test_the_settings_include_every_chat_template_and_nothing_else_from_folders(
     assert sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*")) == SETTINGS
 
 
-def fetch_weights(cache):
-    folder = hub.fetch("org/model", None, hub.WEIGHTS, cache)
+def fetch_weights(cache, revision=None):
+    folder = hub.fetch("org/model", revision, hub.WEIGHTS, cache)
     assert [entry for entry in cache.iterdir() if entry.is_dir()] == [folder]
     return {path.name: path.read_text() for path in folder.iterdir()}
 
@@ -126,6 +128,9 @@ def test_a_download_goes_on_with_the_files_that_it_lacks(server, tmp_path):
 def test_files_of_two_commits_are_never_mixed(server, tmp_path):
     interrupt(server, tmp_path)
     server.commit = "b" * 40
+    interrupt(server, tmp_path)
+    assert {path.parent.name for path in tmp_path.rglob("*.safetensors")} == {"b" * 40}
+    server.commit = "c" * 40
     assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
 
 
@@ -157,3 +162,27 @@ def test_a_hub_that_fails_before_the_last_template_leaves_no_folder_without_it(s
         hub.fetch("org/model", None, hub.SETTINGS, tmp_path)
     server.failing = []
     assert (hub.fetch("org/model", None, hub.SETTINGS, tmp_path) / SETTINGS[0]).exists()
+
+
+def test_the_named_revision_is_the_one_fetched(server, tmp_path):
+    server.RequestHandlerClass = Serving
+    assert fetch_weights(tmp_path, "v9") == {name: name + TAGGED for name in SHARDS}
+
+
+def test_a_kept_file_that_was_cut_is_fetched_again(server, tmp_path):
+    interrupt(server, tmp_path)
+    os.truncate(next(tmp_path.rglob(SHARDS[0])), 3)
+    assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
+
+
+def test_a_download_stops_once_another_node_has_finished_it(server, tmp_path, monkeypatch):
+    def finish_elsewhere(_):
+        (draft,) = tmp_path.glob("*.draft-*")
+        shutil.rmtree(draft)
+        draft.with_suffix("").mkdir()
+
+    monkeypatch.setattr("drawbar.train.download._AT_ONCE", 1)
+    monkeypatch.setattr("drawbar.train.download.sync", finish_elsewhere)
+    server.RequestHandlerClass = Serving
+    assert fetch_weights(tmp_path) == {}
+    assert server.sent == SHARDS[:1]

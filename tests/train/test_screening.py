@@ -1,11 +1,13 @@
 """What a chat template refuses is found in the first reading."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from drawbar.train.conversations import conversation_of
 from drawbar.train.renderer import Renderer
 from drawbar.train.screening import Screen
-from tests.train.chats import CHANNELS, PLAIN, answer, call, question, result, tokenizer_with
+from tests.train.chats import CHANNELS, PLAIN, TOOL, answer, call, question, result, tokenizer_with
 from tests.train.support import CHATML, chat, chat_corpus, fatal
 
 ALTERNATING = (
@@ -61,3 +63,12 @@ def test_rows_that_differ_in_words_and_length_are_not_rendered():
 def test_endless_roles_are_not_all_rendered(monkeypatch):
     monkeypatch.setattr("drawbar.train.screening._MOST_TRAITS", 20)
     assert renderings({"messages": [Q | {"role": f"speaker {n}"}, A]} for n in range(200)) == 10
+
+
+@pytest.mark.parametrize("fault", [MemoryError(), OSError(5, "Input/output error")], ids=repr)
+@pytest.mark.parametrize("tools", [None, [TOOL]], ids=["plain", "with tools"])
+def test_a_fault_of_the_machine_is_no_refusal(monkeypatch, fault, tools):
+    tokenizer = tokenizer_with(PLAIN)
+    monkeypatch.setattr(tokenizer, "apply_chat_template", Mock(side_effect=fault))
+    with pytest.raises(type(fault)):
+        Renderer(tokenizer).render(conversation_of({"messages": [Q, A], "tools": tools}, "row"))

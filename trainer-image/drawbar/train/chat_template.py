@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from drawbar.train.conversations import REASONING_FIELDS, Message, Tools, changed_call, function_of, wrapped
+from drawbar.train.faults import is_the_machines
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
@@ -196,6 +197,8 @@ class Template:
         try:
             return self._tokenizer.apply_chat_template(messages, tools=tools, **options)
         except Exception as error:  # a template is a program, and may raise anything
+            if is_the_machines(error):
+                raise
             raise Refused(error) from None
 
 

@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import (
 
 from drawbar import FatalError
 from drawbar.train.corpus import Corpus
+from drawbar.train.faults import is_the_machines
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def blaming_the_model() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, FatalError | MemoryError) or (isinstance(error, OSError) and error.errno):
+        if isinstance(error, FatalError) or is_the_machines(error):
             raise
         raise bad_model(f"{type(error).__name__}: {error}") from error
 

@@ -7,6 +7,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from drawbar import FatalError
+from drawbar.train.faults import is_the_machines
 
 _END = "\0"
 _BYTES_CHAT_TEMPLATE = (
@@ -27,7 +28,7 @@ def load_tokenizer(folder: Path | None) -> Any:
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         backend = tokenizer.backend_tokenizer
     except Exception as error:
-        if isinstance(error, OSError) and error.errno:
+        if is_the_machines(error):
             raise
         raise FatalError("BadTokenizer", f"no usable tokenizer in {folder}: {error}") from None
     # Given a model's config and no vocabulary, transformers makes a tokenizer of the special tokens alone.
