@@ -186,9 +186,11 @@ def test_a_restart_needs_no_hub(tmp_path, monkeypatch):
         model={"pretrained": "org/model"}, data={"files": [str(written(tmp_path / "a", PROSE))]}
     )
     download = mock.Mock(
-        side_effect=lambda name, local_dir, **_: shutil.copytree(source, local_dir, dirs_exist_ok=True)
+        side_effect=lambda name, revision, choose, folder, kept: shutil.copytree(
+            source, folder, dirs_exist_ok=True
+        )
     )
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("drawbar.train.hub.download", download)
     first = gather_sources(spec, tmp_path).description
     download.side_effect = AssertionError("the hub is asked again")
     assert gather_sources(spec, tmp_path).description == first
