@@ -13,10 +13,9 @@ import pytest
 import torch
 
 from drawbar import FatalError
-from drawbar.agent.processes import inspect
 from drawbar.train.cache import made_once
 from drawbar.train.spread import in_parallel, process_count
-from tests.agent.harness import wait_for
+from tests.agent.harness import is_alive, wait_for
 from tests.train.support import PROSE, chat, chat_corpus, corpus_of, fatal, jsonl, save_tokenizer, written
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -31,10 +30,6 @@ def three_processes(monkeypatch):
 
 def with_pid(number):
     return number, os.getpid()
-
-
-def is_running(pid):
-    return pid in [child.pid for child in multiprocessing.active_children()]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +50,7 @@ def test_results_keep_their_order_and_the_processes_end():
     numbers, pids = zip(*in_parallel(with_pid, range(50)), strict=True)
     assert numbers == tuple(range(50))
     assert len(set(pids) - {os.getpid()}) == 3
-    assert not any(map(is_running, pids))
+    assert not any(map(is_alive, pids))
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
@@ -95,7 +90,7 @@ def test_the_processes_die_with_their_parent(tmp_path):
     wait_for(lambda: not parent.is_alive())
     pids = set(json.loads((tmp_path / "pids").read_text()))
     assert len(pids) == 3
-    wait_for(lambda: all(process.state == "Z" for process in map(inspect, pids) if process))
+    wait_for(lambda: not any(map(is_alive, pids)))
 
 
 def test_the_lock_is_free_after_an_error_though_the_processes_live_on(tmp_path):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+FULL = (errno.ENOSPC, errno.EDQUOT)  # what a write to a full volume fails with
+
 
 def sync(path: Path) -> None:
     """Makes a file's content, or a folder's entries, durable."""

@@ -21,7 +21,6 @@ LEASE_SECONDS = 60.0
 _DRAFT_PREFIX = ".claim-"
 _CLOSED_GATE = f"{layout.STAGING}-closed"
 _RESERVE_BYTES = 64 * 1024
-_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
 
 
@@ -111,7 +110,7 @@ def _draft(folder: Path, record: Owner, predecessor: Path | None) -> Iterator[Pa
         try:
             _fill(draft, record)
         except OSError as error:
-            if error.errno not in _FULL or predecessor is None:
+            if error.errno not in durable.FULL or predecessor is None:
                 raise
             # A full disk must not keep a job from resuming: its last attempt left room in reserve.
             shutil.rmtree(draft, ignore_errors=True)

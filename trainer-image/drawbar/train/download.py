@@ -1,7 +1,6 @@
 """Downloads files of one commit on the hub. Those that arrive whole outlast a restart."""
 
 import contextlib
-import errno
 import os
 import shutil
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import huggingface_hub
 from huggingface_hub.hf_api import RepoFile
 
 from drawbar import lookups
-from drawbar.durable import sync
+from drawbar.durable import FULL, sync
 
 _AT_ONCE = 8
 
@@ -60,7 +59,7 @@ def _until_one_fails(get: Callable[[str], None], files: list[str]) -> list[BaseE
 
 def _says_the_volume_is_full(error: BaseException) -> bool:
     """The hub's native client gives only the text of an error."""
-    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+    return any(os.strerror(number) in str(error) for number in FULL)
 
 
 def _is_whole(path: Path, size: int) -> bool:
