@@ -7,8 +7,9 @@ import time
 import pytest
 import torch.distributed as dist
 
+from drawbar import link
 from drawbar.train.cache import cache_root, made_once
-from drawbar_api import names
+from drawbar_api import names, wire
 from tests.ranks import run_ranks, start_process
 
 
@@ -83,3 +84,6 @@ def test_the_cache_is_on_the_volume_if_there_is_one(tmp_path, monkeypatch):
     assert cache_root().parent == tmp_path
     monkeypatch.setenv(names.CHECKPOINT_DIR_ENV, str(tmp_path / "job"))
     assert cache_root() == tmp_path / "job/.drawbar-cache"
+    volume = wire.Checkpointing(str(tmp_path), "job", "default/job", "uid", 0)
+    monkeypatch.setattr(link.current(), "orders", link.Orders(volume))
+    assert cache_root() == tmp_path / ".drawbar-cache"

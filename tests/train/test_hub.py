@@ -4,6 +4,7 @@ import errno
 import functools
 import json
 import os
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -37,7 +38,8 @@ class Serving(Refusing):
     """A file holds its name and its commit."""
 
     def do_HEAD(self):
-        commit = TAGGED if "/v9" in self.path or TAGGED in self.path else self.server.commit
+        named = re.search("[0-9a-f]{40}", self.path.replace("/v9", TAGGED))
+        commit = named[0] if named else self.server.commit
         name = self.path.partition(f"/resolve/{commit}/")[2]
         if "/tree/" in self.path:
             reply = [
@@ -108,7 +110,11 @@ def test_the_settings_include_every_chat_template_and_nothing_else_from_folders(
 def fetch_weights(cache, revision=None):
     folder = hub.fetch("org/model", revision, hub.WEIGHTS, cache)
     assert [entry for entry in cache.iterdir() if entry.is_dir()] == [folder]
-    return {path.name: path.read_text() for path in folder.iterdir()}
+    return contents(folder)
+
+
+def contents(folder):
+    return {path.name: path.read_text() for path in folder.glob("*.*")}
 
 
 def interrupt(server, cache):
@@ -186,3 +192,39 @@ def test_a_download_stops_once_another_node_has_finished_it(server, tmp_path, mo
     server.RequestHandlerClass = Serving
     assert fetch_weights(tmp_path) == {}
     assert server.sent == SHARDS[:1]
+
+
+@pytest.fixture
+def settings(server, tmp_path):
+    """Those of commit aaa…, after which the branch has moved."""
+    server.RequestHandlerClass = Serving
+    folder = hub.fetch("org/model", None, hub.SETTINGS, tmp_path)
+    server.commit = "b" * 40
+    return folder
+
+
+def test_the_weights_are_those_of_the_settings_though_the_branch_has_moved(settings, tmp_path):
+    assert contents(hub.fetch_weights("org/model", None, tmp_path)) == {
+        name: name + "a" * 40 for name in SHARDS
+    }
+
+
+def test_two_names_for_one_commit_share_its_weights(server, tmp_path):
+    server.RequestHandlerClass = Serving
+    folders = {hub.fetch_weights("org/model", name, tmp_path) for name in (None, "main", server.commit)}
+    assert len(folders) == 1 and sorted(server.sent).count(SHARDS[0]) == 1
+
+
+def test_a_commit_that_the_hub_has_lost_names_the_folder_to_delete(server, settings, tmp_path):
+    server.RequestHandlerClass, server.answer = Refusing, (404, "RevisionNotFound")
+    assert f"Delete {settings} " in fatal("ModelNotFound", hub.fetch_weights, "org/model", None, tmp_path)
+    shutil.rmtree(settings)
+    server.RequestHandlerClass = Serving
+    assert contents(hub.fetch_weights("org/model", None, tmp_path))[SHARDS[0]] == SHARDS[0] + "b" * 40
+
+
+def test_a_cache_that_records_no_commit_still_needs_no_network(server, settings, tmp_path):
+    weights = hub.fetch("org/model", None, hub.WEIGHTS, tmp_path)
+    (settings / "COMMIT").unlink()
+    server.RequestHandlerClass, server.answer = Refusing, (501, "")
+    assert hub.fetch_weights("org/model", None, tmp_path) == weights

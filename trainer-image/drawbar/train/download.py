@@ -18,8 +18,11 @@ _AT_ONCE = 8
 
 def download(
     name: str, revision: str | None, choose: Callable[[list[str]], list[str]], folder: Path, kept: Path
-) -> None:
-    """Fills `folder`. Each file is also linked into `kept`, where a later try on any node finds it."""
+) -> str:
+    """Fills `folder`, and returns the commit.
+
+    Each file is also linked into `kept`, where a later try on any node finds it.
+    """
     hub, scratch = huggingface_hub.HfApi(), folder / ".cache"
     commit = str(hub.model_info(name, revision=revision).sha)
     tree = hub.list_repo_tree(name, recursive=True, revision=commit)
@@ -44,6 +47,7 @@ def download(
             shutil.rmtree(kept, ignore_errors=True)  # other jobs' checkpoints need the room
         raise errors[0]
     shutil.rmtree(scratch, ignore_errors=True)
+    return commit
 
 
 def _until_one_fails(get: Callable[[str], None], files: list[str]) -> list[BaseException]:

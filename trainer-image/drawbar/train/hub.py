@@ -16,9 +16,21 @@ from drawbar.train.download import download
 SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 MORE_TEMPLATES = "additional_chat_templates"  # such as one for conversations with tools
+_COMMIT = "COMMIT"  # names the commit that a downloaded folder came from
 
 
-def fetch(name: str, revision: str | None, patterns: list[str], cache: Path) -> Path:
+def fetch_weights(name: str, revision: str | None, cache: Path) -> Path:
+    """Those of the commit that gave the settings: a branch may have moved since, by weeks."""
+    settings = fetch(name, revision, SETTINGS, cache)
+    if Path(name).is_dir() or not (settings / _COMMIT).exists():  # earlier releases recorded none
+        return fetch(name, revision, WEIGHTS, cache)
+    advice = f", from which its settings were downloaded. Delete {settings} to get those it has now"
+    return fetch(name, (settings / _COMMIT).read_text(), WEIGHTS, cache, if_no_revision=advice)
+
+
+def fetch(
+    name: str, revision: str | None, patterns: list[str], cache: Path, *, if_no_revision: str = ""
+) -> Path:
     lookups.refresh(Path(name))
     if Path(name).is_dir():
         return Path(name).absolute()
@@ -28,16 +40,18 @@ def fetch(name: str, revision: str | None, patterns: list[str], cache: Path) -> 
     def fill(draft: Path) -> None:
         # A pod may have no home to write in.
         os.environ.setdefault("HF_XET_CACHE", str(cache / "xet"))
+        wanted = functools.partial(_wanted, patterns)
         try:
-            download(name, revision, functools.partial(_wanted, patterns), draft, _kept_beside(draft))
+            commit = download(name, revision, wanted, draft, _kept_beside(draft))
         except RevisionNotFoundError:
-            raise FatalError("ModelNotFound", f"{name} has no revision {revision}") from None
+            raise FatalError("ModelNotFound", f"{name} has no revision {revision}{if_no_revision}") from None
         except (RepositoryNotFoundError, HFValidationError):
             raise FatalError(
                 "ModelNotFound",
                 f"{name} is neither a folder nor a model that the hub will serve. "
                 "A gated or private model needs HF_TOKEN in env, from an account that has access",
             ) from None
+        (draft / _COMMIT).write_text(commit)
 
     folder = made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", fill)
     shutil.rmtree(_kept_beside(folder), ignore_errors=True)

@@ -69,7 +69,7 @@ def _give_first_weights(model: Any, spec: Train, cache: Path) -> None:
         with drawbar.activity("initializing the weights"):
             randomize(model, spec.seed)
     else:
-        folder = hub.fetch(spec.model.pretrained, spec.model.revision, hub.WEIGHTS, cache)
+        folder = hub.fetch_weights(spec.model.pretrained, spec.model.revision, cache)
         with drawbar.activity("reading the pretrained weights"):
             load_pretrained(model, folder)
 
