@@ -107,7 +107,7 @@ def test_the_settings_include_every_chat_template_and_nothing_else_from_folders(
     assert sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*")) == SETTINGS
 
 
-def fetch_weights(cache, revision=None):
+def downloaded_shards(cache, revision=None):
     folder = hub.fetch("org/model", revision, hub.WEIGHTS, cache)
     assert [entry for entry in cache.iterdir() if entry.is_dir()] == [folder]
     return contents(folder)
@@ -120,14 +120,14 @@ def contents(folder):
 def interrupt(server, cache):
     server.RequestHandlerClass, server.failing = Serving, SHARDS[-1:]
     with pytest.raises(OSError):
-        fetch_weights(cache)
+        downloaded_shards(cache)
     assert sorted(server.sent) == SHARDS[:-1]
     server.failing, server.sent = [], []
 
 
 def test_a_download_goes_on_with_the_files_that_it_lacks(server, tmp_path):
     interrupt(server, tmp_path)
-    assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
+    assert downloaded_shards(tmp_path) == {name: name + server.commit for name in SHARDS}
     assert server.sent == SHARDS[-1:]
 
 
@@ -137,7 +137,7 @@ def test_files_of_two_commits_are_never_mixed(server, tmp_path):
     interrupt(server, tmp_path)
     assert {path.parent.name for path in tmp_path.rglob("*.safetensors")} == {"b" * 40}
     server.commit = "c" * 40
-    assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
+    assert downloaded_shards(tmp_path) == {name: name + server.commit for name in SHARDS}
 
 
 def test_a_volume_with_no_hard_links_starts_over(server, tmp_path, monkeypatch):
@@ -146,7 +146,7 @@ def test_a_volume_with_no_hard_links_starts_over(server, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "link", refuse)
     interrupt(server, tmp_path)
-    assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
+    assert downloaded_shards(tmp_path) == {name: name + server.commit for name in SHARDS}
     assert sorted(server.sent) == SHARDS
 
 
@@ -158,7 +158,7 @@ def test_a_download_that_fills_the_volume_gives_the_room_back(server, tmp_path, 
     interrupt(server, tmp_path)
     monkeypatch.setattr("drawbar.train.download.sync", fill)
     with pytest.raises(OSError, match=os.strerror(number)):
-        fetch_weights(tmp_path)
+        downloaded_shards(tmp_path)
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
@@ -172,13 +172,13 @@ def test_a_hub_that_fails_before_the_last_template_leaves_no_folder_without_it(s
 
 def test_the_named_revision_is_the_one_fetched(server, tmp_path):
     server.RequestHandlerClass = Serving
-    assert fetch_weights(tmp_path, "v9") == {name: name + TAGGED for name in SHARDS}
+    assert downloaded_shards(tmp_path, "v9") == {name: name + TAGGED for name in SHARDS}
 
 
 def test_a_kept_file_that_was_cut_is_fetched_again(server, tmp_path):
     interrupt(server, tmp_path)
     os.truncate(next(tmp_path.rglob(SHARDS[0])), 3)
-    assert fetch_weights(tmp_path) == {name: name + server.commit for name in SHARDS}
+    assert downloaded_shards(tmp_path) == {name: name + server.commit for name in SHARDS}
 
 
 def test_a_download_stops_once_another_node_has_finished_it(server, tmp_path, monkeypatch):
@@ -190,7 +190,7 @@ def test_a_download_stops_once_another_node_has_finished_it(server, tmp_path, mo
     monkeypatch.setattr("drawbar.train.download._AT_ONCE", 1)
     monkeypatch.setattr("drawbar.train.download.sync", finish_elsewhere)
     server.RequestHandlerClass = Serving
-    assert fetch_weights(tmp_path) == {}
+    assert downloaded_shards(tmp_path) == {}
     assert server.sent == SHARDS[:1]
 
 

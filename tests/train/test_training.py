@@ -14,6 +14,7 @@ from drawbar.checkpoint.model_files import saved_config
 from drawbar.folder import Owner, claim, committed_steps
 from drawbar.train.loop import train
 from drawbar.train.output import publish
+from drawbar.train.sources import gather_sources
 from tests.ranks import run_ranks
 from tests.train.jobs import DROPPING, copy_of_step, one_rank, output, run_job
 from tests.train.support import (
@@ -178,29 +179,41 @@ def test_the_output_cannot_take_a_name_of_drawbars(name):
     assert "train.output" in fatal("BadSpec", train, train_spec(output=name))
 
 
-def _job_from_the_hub(spec, source, folder):
-    """Returns the revisions that it downloaded."""
-
+def _hub_with(source):
     def copy(name, revision, choose, into, kept):
         shutil.copytree(source, into, dirs_exist_ok=True)
         return "first-commit"
 
+    return mock.patch("drawbar.train.hub.download", side_effect=copy)
+
+
+@pytest.fixture
+def hub_spec(tmp_path):
+    save_pretrained(tmp_path / "hub", LLAMA)
+    data = {"files": [str(written(tmp_path / "a", PROSE))]}
+    return train_spec(model={"pretrained": "org/model", "revision": "v1"}, data=data)
+
+
+def test_a_restart_needs_no_hub(hub_spec, tmp_path):
+    with _hub_with(tmp_path / "hub") as download:
+        first = gather_sources(hub_spec, tmp_path).description
+        download.side_effect = AssertionError("the hub is asked again")
+        assert gather_sources(hub_spec, tmp_path).description == first
+
+
+def _job_from_the_hub(spec, folder):
+    """Returns the revisions that it downloaded."""
     with (
         mock.patch("drawbar.train.loop.cache_root", return_value=folder.parent),  # as an agent would order
-        mock.patch("drawbar.train.hub.download", side_effect=copy) as download,
+        _hub_with(folder.parent / "hub") as download,
     ):
         assert one_rank(spec, folder).step == spec.steps
     return [call.args[1] for call in download.call_args_list]
 
 
-def test_a_model_comes_from_one_commit_and_a_second_job_needs_no_hub(tmp_path):
-    source = save_pretrained(tmp_path / "hub", LLAMA)
-    spec = train_spec(
-        model={"pretrained": "org/model", "revision": "v1"},
-        data={"files": [str(written(tmp_path / "a", PROSE))]},
-    )
-    assert run_ranks(1, _job_from_the_hub, spec, source, tmp_path / "first") == [["v1", "first-commit"]]
-    assert run_ranks(1, _job_from_the_hub, spec, source, tmp_path / "second") == [[]]
+def test_a_model_comes_from_one_commit_and_a_second_job_needs_no_hub(hub_spec, tmp_path):
+    assert run_ranks(1, _job_from_the_hub, hub_spec, tmp_path / "first") == [["v1", "first-commit"]]
+    assert run_ranks(1, _job_from_the_hub, hub_spec, tmp_path / "second") == [[]]
 
 
 def test_a_new_models_checkpoints_and_output_name_its_class(finished):
