@@ -25,7 +25,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-unit: .venv/.dev
+unit: .venv/.dev .venv/.transformers-4
 	$(BIN)/pytest tests -m "not gpu and not nfs" --numprocesses=2 --dist=loadfile --durations=10
 
 images: .venv/.dev
@@ -67,4 +67,10 @@ generate: .venv/.dev
 
 .venv/.bench: .venv/.dev
 	$(BIN)/pip install --quiet --editable '.[bench]'
+	@touch $@
+
+# Many servers still read models with it. Only tests/train/test_older_readers.py puts it on a path.
+.venv/.transformers-4: .venv/.dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-4 \
+		transformers==4.57.6 'huggingface_hub==0.36.*' 'tokenizers==0.22.*'
 	@touch $@

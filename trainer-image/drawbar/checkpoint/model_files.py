@@ -41,11 +41,16 @@ def describe_model(
         if generation_config is not None:
             # Its save_pretrained refuses settings that published models have, and that load well.
             generation_config.to_json_file(Path(scratch, "generation_config.json"))
-        files = {
-            path.relative_to(scratch).as_posix(): path.read_bytes()
-            for path in sorted(Path(scratch).rglob("*"))
-            if path.is_file() and path.suffix != ".py"
-        }
+        return describe_folder(Path(scratch))
+
+
+def describe_folder(folder: Path) -> dict[str, Any]:
+    """The same, from a model folder that has no weights."""
+    files = {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path.suffix != ".py"
+    }
     described = json.loads(files.pop("config.json"))
     _check_total(map(len, files.values()))
     packed = {name: base64.b64encode(zlib.compress(content, 1)).decode() for name, content in files.items()}

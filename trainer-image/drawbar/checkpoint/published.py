@@ -2,18 +2,16 @@
 
 import collections
 import copy
-import json
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from drawbar.checkpoint.boxes import Box
+from drawbar.checkpoint.configs import as_given, parse_config
 from drawbar.checkpoint.conversions import sort_out
 from drawbar.checkpoint.errors import StateMismatch
 from drawbar.checkpoint.tensors import TORCH_DTYPES
@@ -36,12 +34,12 @@ class Publisher:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         try:
-            parsed = _parse(config)
+            parsed = parse_config(config)
             self._model = _build_on_meta(parsed)
+            self.config = as_given(config_as_built(self._model, parsed), config)
         except Exception as error:  # transformers refuses a config with errors of many kinds
             cause = str(error).strip().partition("\n")[0][:200]
             raise StateMismatch(f"the config gives no causal language model: {cause}") from error
-        self.config: dict[str, Any] = json.loads(config_as_built(self._model, parsed).to_json_string())
 
     def plan(self, weights: Mapping[str, tuple[tuple[int, ...], str]]) -> Iterator[Published]:
         """From each weight's shape and dtype. Those with the same sources come together."""
@@ -90,13 +88,6 @@ def config_as_built(model: Any, config: Any) -> Any:
     built = copy.deepcopy(model.config if type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING else config)
     built.architectures = [type(model).__name__]
     return built
-
-
-def _parse(config: Mapping[str, Any]) -> Any:
-    # Through a file, as only that way decodes what config.json has for an infinite number.
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "config.json").write_text(json.dumps(dict(config)))
-        return AutoConfig.from_pretrained(scratch, trust_remote_code=False)
 
 
 def _build_on_meta(config: Any) -> Any:

@@ -1,13 +1,16 @@
 """What a job trains with, fetched and checked: the tokens, the model's config, and its description."""
 
 import json
+import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from drawbar.checkpoint.export import describe_model
+from drawbar.checkpoint.configs import as_given
+from drawbar.checkpoint.model_files import describe_folder
 from drawbar.checkpoint.published import config_as_built
 from drawbar.train import hub
 from drawbar.train.cache import made_once, stamps
@@ -16,9 +19,10 @@ from drawbar.train.corpus import Corpus, load_corpus
 from drawbar.train.generation import generation_config
 from drawbar.train.skeleton import build_skeleton
 from drawbar.train.tokenizer import load_tokenizer
+from drawbar.train.tokenizer_files import write_tokenizer
 from drawbar_api.train import Train
 
-_VERSION = 2  # raise it when the same input would give another description
+_VERSION = 3  # raise it when the same input would give another description
 # transformers writes neither again. llama.cpp converts from the first; a multimodal model needs the second.
 _SENTENCEPIECE = ["tokenizer.model"]
 _PROCESSOR = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
@@ -43,12 +47,18 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
     vocabulary, processor = _present(tokenizer, _SENTENCEPIECE), _present(folder, _PROCESSOR)
 
     def describe(out: Path) -> None:
-        with blaming_the_model():
-            trained = config_as_built(build_skeleton(config), config)
-            others = vocabulary + (processor if trained.get_text_config() is not trained else [])
+        with blaming_the_model(), tempfile.TemporaryDirectory() as scratch:
+            result, trained = Path(scratch), config_as_built(build_skeleton(config), config)
+            given = json.loads((folder / "config.json").read_bytes()) if folder else model.config or {}
+            (result / "config.json").write_text(json.dumps(as_given(trained, given)))
+            for path in vocabulary + (processor if trained.get_text_config() is not trained else []):
+                shutil.copyfile(path, result / path.name)
             loaded = load_tokenizer(tokenizer)
-            generation = generation_config(folder, trained, loaded, chat=spec.data.format == "Chat")
-            description = describe_model(trained, loaded, generation, other_files=others)
+            write_tokenizer(loaded, tokenizer, result)
+            if generation := generation_config(folder, trained, loaded, chat=spec.data.format == "Chat"):
+                # Its save_pretrained refuses settings that published models have, and that load well.
+                generation.to_json_file(result / "generation_config.json")
+            description = describe_folder(result)
         (out / "description.json").write_text(json.dumps(description))
 
     key = [

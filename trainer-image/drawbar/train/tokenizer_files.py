@@ -1,0 +1,61 @@
+"""The result's tokenizer, in the files that it came in.
+
+transformers 4 cannot read most tokenizers as transformers 5 saves them.
+"""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from drawbar import FatalError
+from drawbar.train.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+_SETTINGS = "tokenizer_config.json"
+_FILES = [
+    _SETTINGS,
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+]
+_GENERIC = "PreTrainedTokenizerFast"  # both versions know this name
+
+
+def write_tokenizer(tokenizer: Any, source: Path | None, folder: Path) -> None:
+    """`folder` must hold the result's config.json, by which transformers may choose another class."""
+    copies = [source / name for name in _FILES if source and (source / name).exists()]
+    if copies and _write(tokenizer, copies, folder):
+        return
+    for path in copies:
+        (folder / path.name).unlink()
+    if not _write(tokenizer, [], folder):
+        log.warning(
+            "for this type of model, AutoTokenizer will not give the tokens that it is trained on: "
+            "load the result's tokenizer with %s.from_pretrained",
+            _GENERIC,
+        )
+
+
+def _write(tokenizer: Any, copies: list[Path], folder: Path) -> bool:
+    """Whether the folder then gives the same tokenizer."""
+    tokenizer.save_pretrained(folder)
+    for path in copies:
+        shutil.copyfile(path, folder / path.name)
+    settings = json.loads((folder / _SETTINGS).read_bytes())
+    settings.pop("auto_map", None)  # the code that it names is not copied
+    name = settings.get("tokenizer_class") or type(tokenizer).__name__
+    settings["tokenizer_class"] = _GENERIC if name == "TokenizersBackend" else name
+    (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
+    try:
+        return _behaviour(load_tokenizer(folder)) == _behaviour(tokenizer)
+    except FatalError:
+        return False
+
+
+def _behaviour(tokenizer: Any) -> object:
+    return tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template
