@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 import transformers
 
 from drawbar.checkpoint import save
@@ -57,3 +58,23 @@ def test_a_published_export_keeps_the_names_of_the_config_that_it_is_given(tmp_p
     save({"model": transformers.AutoModelForCausalLM.from_config(parse_config(given))}, tmp_path / "c")
     export(tmp_path / "c", tmp_path / "out", config=given, published=True)
     assert given.items() <= json.loads((tmp_path / "out/config.json").read_text()).items()
+
+
+def test_a_model_that_transformers_takes_for_another_type_keeps_its_names():
+    given = GIVEN | {"model_type": "mistral", "num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    settings = as_given(parse_config(given), given)
+    assert (settings["model_type"], settings["rope_theta"]) == ("ministral", 50)
+
+
+def test_nothing_is_kept_that_describes_a_part_of_the_original():
+    given = {"model_type": "gemma3", "text_config": {"torch_dtype": "bfloat16", "auto_map": {"a": "b.C"}}}
+    assert not as_given(parse_config(given), given)["text_config"].keys() & {"torch_dtype", "auto_map"}
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("float16", "float16"), (None, "bfloat16")])
+def test_converting_the_weights_converts_the_dtype_of_each_part(tmp_path, dtype, expected):
+    given = {"text_config": {"dtype": "bfloat16"}, "vision_config": {"torch_dtype": "bfloat16"}}
+    save({"model": torch.nn.Linear(2, 2)}, tmp_path / "c")
+    export(tmp_path / "c", tmp_path / "out", config=given, dtype=dtype)
+    settings = json.loads((tmp_path / "out/config.json").read_text())
+    assert [settings["text_config"]["dtype"], settings["vision_config"]["torch_dtype"]] == [expected] * 2

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from drawbar.train.tokenizer import load_tokenizer
 from tests.train import older_reader
 from tests.train.jobs import run_job
 from tests.train.support import LLAMA, PROSE, train_spec, written
@@ -50,14 +51,18 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def readings(root):
-    """Of each published model, of the result of a job that leaves its weights alone, and of a new model."""
+    """Of each published model, of the result of a job that leaves its weights alone, and of new models."""
     in_transformers_4(publish={str(root / name): settings for name, settings in PRETRAINED.items()})
     data = {"files": [str(written(root / "a.txt", PROSE))]}
-    models = {name: {"pretrained": str(root / name)} for name in PRETRAINED} | {"new": {"config": ROTARY}}
-    for name, model in models.items():
-        spec = train_spec(model=model, data=data, steps=1, optimizer={"learningRate": 1e-20})
+    resaved = root / "resaved"  # by transformers 5
+    load_tokenizer(root / "llama").save_pretrained(resaved)
+    jobs = {name: {"model": {"pretrained": str(root / name)}, "data": data} for name in PRETRAINED}
+    jobs["new"] = {"model": {"config": ROTARY}, "data": data}
+    jobs["borrowing"] = {"model": {"config": ROTARY}, "data": data | {"tokenizer": str(resaved)}}
+    for name, job in jobs.items():
+        spec = train_spec(**job, steps=1, optimizer={"learningRate": 1e-20})
         assert run_job(1, spec, root / f"{name}-job").step == 1
-    folders = [*PRETRAINED, *(f"{name}-job/model" for name in models)]
+    folders = [*PRETRAINED, *(f"{name}-job/model" for name in jobs)]
     found = in_transformers_4(read=[str(root / folder) for folder in folders])
     return {folder: found[str(root / folder)] for folder in folders}
 
@@ -71,6 +76,6 @@ def test_it_reads_a_result_as_it_read_the_pretrained_model(readings, name):
     assert readings[f"{name}-job/model"] == rounded(readings[name])
 
 
-@pytest.mark.parametrize("name", [*PRETRAINED, "new"])
+@pytest.mark.parametrize("name", [*PRETRAINED, "new", "borrowing"])
 def test_both_versions_read_a_result_alike(readings, root, name):
     assert readings[f"{name}-job/model"] == rounded(older_reader.read(root / f"{name}-job/model"))

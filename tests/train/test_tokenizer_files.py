@@ -60,3 +60,34 @@ def test_the_log_says_how_to_load_a_tokenizer_that_the_models_type_overrules(tmp
     assert tokens(tmp_path) != tokens(None)
     assert "with PreTrainedTokenizerFast.from_pretrained" in caplog.text
     assert transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(PROSE) == tokens(None)
+
+
+def test_the_files_of_a_slow_tokenizer_are_kept(source, tmp_path):
+    load_tokenizer(source).backend_tokenizer.model.save(str(source))
+    written(source / "added_tokens.json", "{}")
+    result_of(source, tmp_path / "out")
+    for name in ("vocab.json", "merges.txt", "added_tokens.json"):
+        assert (tmp_path / "out" / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_a_list_of_one_template_is_that_template(source, tmp_path, caplog):
+    (source / "chat_template.jinja").unlink()
+    edit(source, chat_template=(listed := [{"name": "default", "template": "Hi"}]))
+    assert result_of(source, tmp_path / "out")["chat_template"] == listed
+    assert "AutoTokenizer will not" not in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"eos_token": "<|start|>"}, {"padding_side": "neither"}])
+def test_files_that_now_load_as_another_tokenizer_or_none_are_not_kept(source, tmp_path, change):
+    tokenizer = load_tokenizer(source)
+    edit(source, **change)
+    transformers.AutoConfig.for_model("llama").save_pretrained(tmp_path / "out")
+    write_tokenizer(tokenizer, source, tmp_path / "out")
+    assert load_tokenizer(tmp_path / "out").eos_token == "<|end|>"
+
+
+def test_extra_tokens_under_both_names_are_listed_once_under_the_older(source, tmp_path):
+    edit(source, additional_special_tokens=["<|start|>", "<|end|>"], extra_special_tokens=["<|end|>"])
+    settings = result_of(source, tmp_path / "out")
+    assert settings["additional_special_tokens"] == ["<|start|>", "<|end|>"]
+    assert "extra_special_tokens" not in settings

@@ -13,10 +13,10 @@ from transformers import AutoConfig
 
 Settings = Mapping[str, Any]
 
-# These describe the folder, and not the model.
-_WRITTEN_ANEW = ("architectures", "dtype", "torch_dtype", "transformers_version")
+# These say what was built and saved, which may differ from the original.
+_WRITTEN_ANEW = {"architectures", "model_type", "dtype", "torch_dtype", "transformers_version"}
 # These name code or files that the folder does not hold.
-_ELSEWHERE = ("auto_map", "attn_implementation", "experts_implementation", "transformers_weights")
+_ELSEWHERE = {"auto_map", "attn_implementation", "experts_implementation", "transformers_weights"}
 
 
 def parse_config(settings: Settings) -> Any:
@@ -28,21 +28,21 @@ def parse_config(settings: Settings) -> Any:
 
 def as_given(config: Any, given: Settings) -> dict[str, Any]:
     """What transformers writes for `config`, and as much of `given` as leaves its meaning the same."""
-    written = _self_contained(json.loads(config.to_json_string()))
-    if given.get("model_type") != written["model_type"]:  # only the text part was built
-        given = given.get("text_config") or {}
-    given = {key: value for key, value in _self_contained(given).items() if key not in _WRITTEN_ANEW}
+    written = _without(_ELSEWHERE, json.loads(config.to_json_string()))
+    if "text_config" not in written:  # of a multimodal model, only the text part may have been built
+        given = given.get("text_config") or given
+    given = _without(_ELSEWHERE | _WRITTEN_ANEW, given)
     meaning = _meaning(written)
     # Building a model can change a setting. Then only those that were renamed come back.
     candidates = _merged(written, given), _merged(given, written)
     return next((each for each in candidates if _means(each, meaning)), written)
 
 
-def _self_contained(settings: Settings) -> dict[str, Any]:
+def _without(names: set[str], settings: Settings) -> dict[str, Any]:
     return {
-        key: _self_contained(value) if key.endswith("_config") and isinstance(value, Mapping) else value
+        key: _without(names, value) if key.endswith("_config") and isinstance(value, Mapping) else value
         for key, value in settings.items()
-        if not key.endswith(_ELSEWHERE)
+        if key.removeprefix("_") not in names
     }
 
 

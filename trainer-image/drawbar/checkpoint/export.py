@@ -86,6 +86,7 @@ def export(
         publisher = Publisher(config)
         config = publisher.config
     weights = _weights(manifest, key, dtype, keep_ties=config.get("tie_word_embeddings") is not False)
+    config = _parts_in(dtype, config) if dtype else config
     config = {name: value for name, value in config.items() if name != "torch_dtype"}
     config["dtype"] = next((weight.dtype for weight in weights if weight.dtype in FLOATS), "float32")
     entries = _as_published(weights, publisher) if publisher else weights
@@ -110,6 +111,17 @@ def export(
             destination.commit()
         finally:
             shutil.rmtree(destination.staging, ignore_errors=True)
+
+
+def _parts_in(dtype: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Each part of a multimodal model may name a dtype of its own, and is then loaded in that one."""
+    converted = dict(config)
+    for name, value in config.items():
+        if name in ("dtype", "torch_dtype") and value in FLOATS:
+            converted[name] = dtype
+        elif name.endswith("_config") and isinstance(value, Mapping):
+            converted[name] = _parts_in(dtype, value)
+    return converted
 
 
 def _json(document: Mapping[str, Any]) -> bytes:

@@ -46,10 +46,7 @@ def _write(tokenizer: Any, copies: list[Path], folder: Path) -> bool:
     tokenizer.save_pretrained(folder)
     for path in copies:
         shutil.copyfile(path, folder / path.name)
-    settings = json.loads((folder / _SETTINGS).read_bytes())
-    settings.pop("auto_map", None)  # the code that it names is not copied
-    name = settings.get("tokenizer_class") or type(tokenizer).__name__
-    settings["tokenizer_class"] = _GENERIC if name == "TokenizersBackend" else name
+    settings = _for_both_versions(json.loads((folder / _SETTINGS).read_bytes()), type(tokenizer).__name__)
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
     try:
         return _behaviour(load_tokenizer(folder)) == _behaviour(tokenizer)
@@ -57,5 +54,17 @@ def _write(tokenizer: Any, copies: list[Path], folder: Path) -> bool:
         return False
 
 
+def _for_both_versions(settings: dict[str, Any], loaded_as: str) -> dict[str, Any]:
+    settings = {key: value for key, value in settings.items() if key != "auto_map"}  # its code is not copied
+    name = settings.get("tokenizer_class") or loaded_as
+    settings["tokenizer_class"] = _GENERIC if name == "TokenizersBackend" else name
+    if isinstance(settings.get("extra_special_tokens"), list):
+        extra, older = settings.pop("extra_special_tokens"), settings.get("additional_special_tokens") or []
+        settings["additional_special_tokens"] = older + [token for token in extra if token not in older]
+    return settings
+
+
 def _behaviour(tokenizer: Any) -> object:
-    return tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template
+    templates = tokenizer.chat_template
+    by_name = templates if isinstance(templates, dict) else {"default": templates}
+    return tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, by_name
