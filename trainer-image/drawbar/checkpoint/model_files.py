@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,27 +30,32 @@ def describe_model(
 
     `other_files`, such as a processor's settings, are copied into that folder under their own names.
     """
-    others = [Path(path) for path in other_files]
+
+    def write(folder: Path) -> None:
+        for part in (config, tokenizer):
+            if part is not None:
+                part.save_pretrained(str(folder))
+
+    return describe_written(write, generation_config, [Path(path) for path in other_files])
+
+
+def describe_written(
+    write: Callable[[Path], None], generation_config: Any, others: list[Path]
+) -> dict[str, Any]:
+    """The same, where `write` puts config.json and the tokenizer into a folder that holds `others`."""
     _check_others(others)
     with tempfile.TemporaryDirectory() as scratch:
         for path in others:
             shutil.copyfile(path, Path(scratch, path.name))
-        for part in (config, tokenizer):
-            if part is not None:
-                part.save_pretrained(scratch)
+        write(Path(scratch))
         if generation_config is not None:
             # Its save_pretrained refuses settings that published models have, and that load well.
             generation_config.to_json_file(Path(scratch, "generation_config.json"))
-        return describe_folder(Path(scratch))
-
-
-def describe_folder(folder: Path) -> dict[str, Any]:
-    """The same, from a model folder that has no weights."""
-    files = {
-        path.relative_to(folder).as_posix(): path.read_bytes()
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and path.suffix != ".py"
-    }
+        files = {
+            path.relative_to(scratch).as_posix(): path.read_bytes()
+            for path in sorted(Path(scratch).rglob("*"))
+            if path.is_file() and path.suffix != ".py"
+        }
     described = json.loads(files.pop("config.json"))
     _check_total(map(len, files.values()))
     packed = {name: base64.b64encode(zlib.compress(content, 1)).decode() for name, content in files.items()}

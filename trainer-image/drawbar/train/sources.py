@@ -1,8 +1,7 @@
 """What a job trains with, fetched and checked: the tokens, the model's config, and its description."""
 
+import functools
 import json
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import transformers
 
 from drawbar.checkpoint.configs import as_given
-from drawbar.checkpoint.model_files import describe_folder
+from drawbar.checkpoint.model_files import describe_written
 from drawbar.checkpoint.published import config_as_built
 from drawbar.train import hub
 from drawbar.train.cache import made_once, stamps
@@ -47,18 +46,14 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
     vocabulary, processor = _present(tokenizer, _SENTENCEPIECE), _present(folder, _PROCESSOR)
 
     def describe(out: Path) -> None:
-        with blaming_the_model(), tempfile.TemporaryDirectory() as scratch:
-            result, trained = Path(scratch), config_as_built(build_skeleton(config), config)
+        with blaming_the_model():
+            trained = config_as_built(build_skeleton(config), config)
             given = json.loads((folder / "config.json").read_bytes()) if folder else model.config or {}
-            (result / "config.json").write_text(json.dumps(as_given(trained, given)))
-            for path in vocabulary + (processor if trained.get_text_config() is not trained else []):
-                shutil.copyfile(path, result / path.name)
+            others = vocabulary + (processor if trained.get_text_config() is not trained else [])
             loaded = load_tokenizer(tokenizer)
-            write_tokenizer(loaded, tokenizer, result)
-            if generation := generation_config(folder, trained, loaded, chat=spec.data.format == "Chat"):
-                # Its save_pretrained refuses settings that published models have, and that load well.
-                generation.to_json_file(result / "generation_config.json")
-            description = describe_folder(result)
+            generation = generation_config(folder, trained, loaded, chat=spec.data.format == "Chat")
+            write = functools.partial(_write_as_given, as_given(trained, given), loaded, tokenizer)
+            description = describe_written(write, generation, others)
         (out / "description.json").write_text(json.dumps(description))
 
     key = [
@@ -71,6 +66,11 @@ def gather_sources(spec: Train, cache: Path) -> Sources:
     ]
     described = made_once(cache, "model-description", key, "reading the model", describe)
     return Sources(corpus, config, json.loads((described / "description.json").read_text()))
+
+
+def _write_as_given(settings: dict[str, Any], tokenizer: Any, source: Path | None, result: Path) -> None:
+    (result / "config.json").write_text(json.dumps(settings))
+    write_tokenizer(tokenizer, source, result)
 
 
 def _present(folder: Path | None, names: list[str]) -> list[Path]:
