@@ -156,13 +156,13 @@ class Checkpoint(Model):
 
 class Recovery(Model):
     max_consecutive_failures: Count = 5
-    """Failures in a row that are retried. A new checkpoint, 30m of running or an edit resets the count."""
+    """Failures in a row that are retried. A new checkpoint, 30m of training or an edit resets the count."""
     fail_on_exit_codes: Annotated[list[Annotated[int, Field(ge=1, le=255)]], Field(max_length=255)] = Field(
         default=[]
     )
     """Exit codes that fail the job at once."""
     start_timeout: Duration = "30m"
-    """How long placed pods may take to start, and a `Run` may go without progress before its first step."""
+    """How long placed pods may take to start, and `train` or a `Run` may stall before its first step."""
     hang_timeout: Duration = "10m"
     """How long ranks may go without progress, from their first step on. 0s turns it off."""
     grace_period: Duration = "5m"

@@ -15,6 +15,7 @@ RESTORED = RankState("attached", resumed=wire.Resumed(5), progress=wire.Progress
 STEPPING = dataclasses.replace(RESTORED, progress=wire.Progress(6))
 STOPPED = dataclasses.replace(STEPPING, stopped=True)
 DONE = dataclasses.replace(STEPPING, run="detached", commit=wire.Commit(6, "p", 0))
+PREPARING, FINISHING = RankState(timed=True), dataclasses.replace(DONE, timed=True)
 FATAL = RankState(failure=wire.Failure("BadData", "", 9, fatal=True))
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "x.py", line 1, in <module>\n    Step()\n'
@@ -36,6 +37,10 @@ VERDICTS = {
     "no first step in time": (ranks(RESTORED), Elapsed(999, 100, 100), "StartTimeout"),
     "silence after a step": (ranks(STEPPING), Elapsed(999, 999, 10), "Hang"),
     "work after the Run is no hang": (ranks(DONE), Elapsed(999, 999, 999), "Wait"),
+    "timed work before the Run may be slow": (ranks(PREPARING), Elapsed(999, 999, 99), "Wait"),
+    "but not stalled": (ranks(ABSENT, PREPARING), Elapsed(999, 999, 100), "StartTimeout"),
+    "timed work after the Run has the longer limit": (ranks(FINISHING), Elapsed(999, 999, 99), "Wait"),
+    "and is hung past it": (ranks(FINISHING, (DONE, 0)), Elapsed(999, 999, 100), "Hang"),
     "a rank may finish before the others": (ranks((DONE, 0), DONE), Elapsed(), "Wait"),
     "one failure ends all": (ranks((STEPPING, 1), STEPPING), Elapsed(), "End"),
     "a stop without Run": (ranks(ABSENT), Elapsed(since_stop=0), "Terminate"),
@@ -55,8 +60,17 @@ def test_verdicts(case):
     assert judge.verdict(each, elapsed, LIMITS) == expected
 
 
-def test_a_hang_timeout_of_zero_is_off():
-    assert judge.verdict(ranks(STEPPING), Elapsed(999, 999, 999), wire.Directive(hang_timeout=0)) == "Wait"
+def test_the_end_of_an_untimed_wait_is_a_sign_of_life():
+    assert judge.sign_of_life(ABSENT) != judge.sign_of_life(PREPARING)
+
+
+def test_a_stall_names_the_timed_rank_and_not_one_that_waits_for_it():
+    assert causes.stall("StartTimeout", "stalled", ranks(ABSENT, PREPARING, ABSENT), 0).rank == 1
+
+
+@pytest.mark.parametrize("state", [STEPPING, FINISHING])
+def test_a_hang_timeout_of_zero_is_off(state):
+    assert judge.verdict(ranks(state), Elapsed(9999, 9999, 9999), wire.Directive(hang_timeout=0)) == "Wait"
 
 
 OUTCOMES = {

@@ -68,6 +68,13 @@ def test_the_count_of_failures_in_a_row(uses_run, meanwhile, phase):
     assert meanwhile(scene).crash().status.phase == phase
 
 
+def test_half_an_hour_of_tokenizing_does_not_reset_it():
+    train = {"model": {"pretrained": "m"}, "data": {"sample": True}, "steps": 9}
+    scene = Scene(recovery=TWO_RETRIES, uses_run=False, command=None, train=train).crash(times=2)
+
+    assert scene.wait(1801).crash().state == ("Failed", "TooManyFailures")
+
+
 def test_saving_the_same_step_again_is_no_progress():
     scene = Scene(recovery=TWO_RETRIES).steps(5, save=True)
     for _ in range(3):

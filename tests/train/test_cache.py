@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import signal
 import tempfile
@@ -8,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from drawbar import link
+from drawbar.signs import timed
 from drawbar.train.cache import cache_root, made_once
 from drawbar_api import names, wire
 from tests.ranks import run_ranks, start_process
@@ -26,6 +28,19 @@ def _make_together(root):
 def test_one_rank_makes_a_folder_and_all_get_it_whole(tmp_path):
     assert run_ranks(3, _make_together, tmp_path) == ["whole"] * 3
     assert len(list(tmp_path.glob("maker-*"))) == 1
+
+
+def test_making_is_timed_and_waiting_for_another_maker_is_not(tmp_path, monkeypatch):
+    seen, flock = {}, fcntl.flock
+
+    def note(stage):
+        seen.setdefault(stage, link.current().state.timed)
+
+    monkeypatch.setattr(fcntl, "flock", lambda *arguments: note("waiting") or flock(*arguments))
+    with timed():
+        made_once(tmp_path, "thing", 1, "making", lambda _: note("making"))
+    note("afterwards")
+    assert seen == {"waiting": False, "making": True, "afterwards": False}
 
 
 def _die_half_way(root):

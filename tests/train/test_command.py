@@ -1,11 +1,11 @@
 from contextlib import closing
 
 from tests.local.harness import LocalRun, manifest
-from tests.train.support import PROSE, chat, jsonl, train_spec, written
+from tests.train.support import PROSE, chat, jsonl, save_tokenizer, train_spec, written
 
 
-def run_on_two_ranks(folder, train, exit_code):
-    job = manifest(train=train, workers={"ranksPerWorker": 2}, checkpoint={"claimName": "c"})
+def run_on_two_ranks(folder, train, exit_code, **spec):
+    job = manifest(train=train, workers={"ranksPerWorker": 2}, checkpoint={"claimName": "c"}, **spec)
     with closing(LocalRun(folder, job)) as run:
         return run.status(exit_code)
 
@@ -16,6 +16,19 @@ def test_a_broken_row_fails_the_job_with_its_file_and_line_and_no_restart(tmp_pa
     status = run_on_two_ranks(tmp_path, train, exit_code=1)
     assert (status["phase"], status["attempt"]) == ("Failed", 1)
     assert f"{path}, line 41: not a JSON object" in status["message"]
+
+
+def test_a_rank_that_hangs_before_its_run_is_ended_and_named(tmp_path):
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", template=endless)
+    written(tmp_path / "chat.jsonl", jsonl([chat("Hi", "Hello")]))
+    train = train_spec(data={"files": ["chat.jsonl"], "format": "Chat", "tokenizer": str(tokenizer)})
+    recovery = {"startTimeout": "10s", "maxConsecutiveFailures": 0}
+    status = run_on_two_ranks(tmp_path, train.to_json(), exit_code=1, recovery=recovery)
+    cause = status["lastInterruption"]
+    assert (status["phase"], cause["reason"]) == ("Failed", "StartTimeout")
+    assert "first step for 10s: it is in " in cause["message"]
+    assert "cache.py" not in cause["message"], "that rank only waits for the other"
 
 
 def test_a_job_trains_on_enough_data_for_its_rank_to_fork(tmp_path):

@@ -48,6 +48,7 @@ class RankState:
     save_error: str = ""
     stopped: bool = False  # the ranks agreed to stop and their save is over: this one is leaving
     failure: wire.Failure | None = None  # always fatal
+    timed: bool = False  # outside a Run, the rank does work that gives signs of life
 
 
 def address(end: socket.socket) -> str:

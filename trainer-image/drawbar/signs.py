@@ -6,12 +6,15 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
+from typing import TypeVar
 
 from drawbar import link
 from drawbar_api import names, wire
+
+T = TypeVar("T")
 
 TERMINATION_LOG = Path("/dev/termination-log")
 _MAX_MESSAGE = 2000
@@ -66,6 +69,25 @@ def report_fatal(error: FatalError) -> None:
 def alive() -> None:
     """Says that long work between steps is getting on, so that it is not taken for a hang."""
     link.current().beats += 1
+
+
+def getting_on(items: Iterable[T]) -> Iterator[T]:
+    """The items, each with a sign of life."""
+    for item in items:
+        alive()
+        yield item
+
+
+@contextlib.contextmanager
+def timed(on: bool = True) -> Iterator[None]:
+    """Outside a `Run`, has the agent end the attempt if signs of life stop for too long."""
+    agent = link.current()
+    outer = agent.state.timed
+    agent.update(timed=on)
+    try:
+        yield
+    finally:
+        agent.update(timed=outer)
 
 
 @contextlib.contextmanager

@@ -283,7 +283,7 @@ spec:
                     type: string
                   maxConsecutiveFailures:
                     default: 5
-                    description: Failures in a row that are retried. A new checkpoint, 30m of running or an edit resets the count.
+                    description: Failures in a row that are retried. A new checkpoint, 30m of training or an edit resets the count.
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
@@ -301,7 +301,7 @@ spec:
                     type: boolean
                   startTimeout:
                     default: 30m
-                    description: How long placed pods may take to start, and a `Run` may go without progress before its first step.
+                    description: How long placed pods may take to start, and `train` or a `Run` may stall before its first step.
                     maxLength: 32
                     pattern: ^([0-9]{1,9}(\.[0-9]+)?(ms|s|m|h))+$
                     type: string

@@ -156,8 +156,9 @@ class Attempt:
 
     async def _diagnose(self, verdict: judge.Verdict) -> wire.Failure | None:
         limits = self._directive
+        hang_limit = judge.hang_limit([rank.view() for rank in self._ranks.values()], limits)
         what = {
-            "Hang": f"made no progress for {limits.hang_timeout:g}s",
+            "Hang": f"made no progress for {hang_limit:g}s",
             "StartTimeout": f"made no progress towards a first step for {limits.start_timeout:g}s",
             "GraceOver": f"did not stop within the grace period of {limits.grace_period:g}s",
         }.get(verdict)

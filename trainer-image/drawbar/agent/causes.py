@@ -97,7 +97,9 @@ def _describe(end: Exit, tail: str) -> tuple[str, str]:
 def stall(reason: str, what: str, ranks: Sequence[Rank], now: float) -> wire.Failure:
     """Names the rank that the others most likely wait for."""
     living = [rank for rank in ranks if rank.exit is None] or ranks
-    rank = min(living, key=lambda r: (not r.suspended, _is_waiting(r), r.state.collectives or 0))
+    rank = min(
+        living, key=lambda r: (not r.suspended, _is_waiting(r), not r.state.timed, r.state.collectives or 0)
+    )
     frames = _main_frames(rank.stack)
     message = f"rank {rank.number} {what}"
     if rank.suspended:

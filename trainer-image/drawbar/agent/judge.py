@@ -30,7 +30,8 @@ def has_stepped(state: RankState) -> bool:
 
 def sign_of_life(state: RankState) -> object:
     """A rank is getting on as long as this changes."""
-    return state.run, state.progress and state.progress.step, state.pulse, state.activity, state.commit
+    step = state.progress and state.progress.step
+    return state.run, state.timed, step, state.pulse, state.activity, state.commit
 
 
 def verdict(ranks: Sequence[Rank], elapsed: Elapsed, limits: wire.Directive) -> Verdict:
@@ -53,9 +54,18 @@ def verdict(ranks: Sequence[Rank], elapsed: Elapsed, limits: wire.Directive) -> 
     # A download or a restore may take longer than any limit, and would start from nothing if it were ended.
     if in_run and not stepped and min(elapsed.since_attach, elapsed.since_sign) >= limits.start_timeout:
         return "StartTimeout"
-    if in_run and stepped and 0 < limits.hang_timeout <= elapsed.since_sign:
+    timed = {rank.state.run for rank in living if rank.state.timed}
+    if "absent" in timed and elapsed.since_sign >= limits.start_timeout:
+        return "StartTimeout"
+    if ((in_run and stepped) or "detached" in timed) and 0 < hang_limit(ranks, limits) <= elapsed.since_sign:
         return "Hang"
     return "Wait"
+
+
+def hang_limit(ranks: Sequence[Rank], limits: wire.Directive) -> float:
+    """A timeout that suits steps may be shorter than the syncing of a file of the finished model."""
+    finishing = any(rank.state.timed and rank.state.run == "detached" for rank in ranks)
+    return limits.hang_timeout and max(limits.hang_timeout, limits.start_timeout if finishing else 0)
 
 
 def _counts(rank: Rank, stopping: bool) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from drawbar import activity, link, lookups
 from drawbar.durable import sync
+from drawbar.signs import getting_on, timed
 from drawbar_api import names
 
 FOLDER = ".drawbar-cache"
@@ -36,7 +37,8 @@ def cache_root() -> Path:
 
 def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
     """What changes when the files do, and costs no reading."""
-    return [(str(path), (status := lookups.fresh_status(path)).st_size, status.st_mtime_ns) for path in files]
+    statuses = ((path, lookups.fresh_status(path)) for path in getting_on(files))
+    return [(str(path), status.st_size, status.st_mtime_ns) for path, status in statuses]
 
 
 def made_once(root: Path, kind: str, key: object, doing: str, make: Callable[[Path], object]) -> Path:
@@ -96,7 +98,9 @@ def _lock(path: Path) -> Iterator[str]:
     """
     with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(file := stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+            file = stack.enter_context(path.open("a"))
+            with timed(False):  # the holder is timed where it runs, and not all its work shows here
+                fcntl.flock(file, fcntl.LOCK_EX)
             stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing would leave it to a forked child
             scope = f"{_BOOT_ID.read_text().strip()}_{path.stat().st_dev}"
         except OSError as error:

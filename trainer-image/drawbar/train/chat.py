@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from drawbar import alive
 from drawbar.train.answers import Span
 from drawbar.train.conversations import (
     TOO_DEEP,
@@ -89,6 +90,7 @@ def encode_conversations(tokenizer: Any, source: Iterable[Conversation]) -> Iter
     # Packed here, since only that tells a conversation's size, with all its fields.
     batches = in_batches(map(_packed, source), len)
     for rows in in_parallel(encode, batches, is_huge=lambda batch: sum(map(len, batch)) > _HUGE_BYTES):
+        alive()  # rows that are left out grow no file
         yield from rows
 
 

@@ -12,7 +12,8 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from drawbar import FatalError, alive
+from drawbar import FatalError
+from drawbar.signs import getting_on
 from drawbar.train.cache import made_once, stamps
 from drawbar.train.chat import write_conversations
 from drawbar.train.conversations import read_conversations
@@ -95,9 +96,8 @@ def _check(files: list[Path], data: Data, tokenizer: Any) -> None:
         else:
             rows = (block for document in documents(path, data.text_field) for block in document)
         empty = True
-        for row in rows:
+        for row in getting_on(rows):
             empty = empty and not row
-            alive()
         if empty:
             log.warning("%s holds no text", path)
 
@@ -107,7 +107,7 @@ def _write_tokens(folder: Path, chunks: Iterator[ArrayLike], tokenizer: Any) -> 
     dtype = np.min_scalar_type(vocabulary - 1)
     digest, largest = xxhash.xxh32(), 0
     with (folder / "tokens").open("wb") as file:
-        for ids in chunks:
+        for ids in getting_on(chunks):
             array = np.array(ids, dtype)
             raw, largest = array.tobytes(), int(array.max(initial=largest))
             digest.update(raw)

@@ -7,6 +7,7 @@ from typing import Any
 
 import drawbar
 from drawbar import FatalError
+from drawbar.signs import timed
 from drawbar.train import hub
 from drawbar.train.batches import Batches, prefetched
 from drawbar.train.cache import cache_root
@@ -25,14 +26,16 @@ _LOG_SECONDS = 2
 
 
 def train(spec: Train) -> None:
-    ranks, cache = find_ranks(), cache_root()
-    check_output(spec)
-    sources = gather_sources(spec, cache)
-    batches = Batches(sources.corpus, spec, ranks.rank, ranks.world_size)
-    model = build_skeleton(sources.config)
-    join(ranks)
-    _check_same_data(ranks, sources.corpus.digest)
-    learner = build_learner(model, spec, ranks)
+    with timed():
+        ranks, cache = find_ranks(), cache_root()
+        check_output(spec)
+        sources = gather_sources(spec, cache)
+        batches = Batches(sources.corpus, spec, ranks.rank, ranks.world_size)
+        model = build_skeleton(sources.config)
+    join(ranks)  # another worker may still be tokenizing, and torch has its own limit for this wait
+    with timed():
+        _check_same_data(ranks, sources.corpus.digest)
+        learner = build_learner(model, spec, ranks)
 
     metadata = sources.description | {"corpus": sources.corpus.digest}
     with drawbar.Run(model=learner.model, optimizer=learner.optimizer, metadata=metadata) as run:
@@ -54,7 +57,8 @@ def train(spec: Train) -> None:
             if done % spec.validation.every_steps == 0 or done == spec.steps:
                 _validate(run, learner, batches, done)
     if ranks.rank == 0:
-        write_output(run, spec)
+        with timed():
+            write_output(run, spec)
 
 
 def _check_same_data(ranks: Ranks, digest: int) -> None:

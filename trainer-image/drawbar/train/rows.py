@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from drawbar import FatalError, lookups
+from drawbar.signs import getting_on
 
 Row = dict[str, Any]
 
 _BLOCK = 1 << 16  # characters
+_AT_ONCE = 1000  # names
 _ROW_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".arrow"}
 _ARCHIVE_SUFFIXES = {".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip", ".7z", ".tar", ".tgz"}
@@ -33,11 +35,11 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
         literal = Path(pattern)
         lookups.refresh(literal)
         names = [pattern] if literal.is_file() else _matches(pattern)
-        files = [path for name in sorted(names) if (path := Path(name).absolute()).is_file()]
+        files = [path for name in getting_on(sorted(names)) if (path := Path(name).absolute()).is_file()]
         if not files:
             hint = f"; it is a folder, so try {literal / '*'}" if literal.is_dir() else ""
             raise FatalError("DataNotFound", f"train.data.files: {pattern} matches no file{hint}")
-        for path in files:
+        for path in getting_on(files):
             found.setdefault(path.resolve(), path)
     return list(found.values())
 
@@ -46,10 +48,11 @@ def _matches(pattern: str) -> list[str]:
     """Level by level, since the names in a folder can be trusted only once it is fresh."""
     for level in (*(f"{parent}/" for parent in reversed(Path(pattern).parents)), pattern):
         try:
-            names = glob.glob(level, recursive=True)  # noqa: PTH207
+            names = list(getting_on(glob.iglob(level, recursive=True)))  # noqa: PTH207
         except ValueError:  # it holds a character that no path can
             return []
-        lookups.refresh(*map(Path, names))
+        for start in getting_on(range(0, len(names), _AT_ONCE)):
+            lookups.refresh(*map(Path, names[start : start + _AT_ONCE]))
     return names
 
 

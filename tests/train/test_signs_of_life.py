@@ -1,0 +1,57 @@
+"""What the agent hears from the trainer outside its Run."""
+
+from unittest import mock
+
+from drawbar import link
+from drawbar.train import corpus, loop
+from drawbar.train.cache import stamps
+from drawbar.train.chat import write_conversations
+from drawbar.train.conversations import conversation_of
+from drawbar.train.rows import find_files
+from drawbar.train.tokenizer import load_tokenizer
+from tests.ranks import run_ranks
+from tests.train.jobs import one_rank
+from tests.train.support import chat, train_spec, written
+
+STAGES = {"gather_sources": True, "join": False, "build_learner": True, "write_output": True}
+
+
+def _timed_stages(folder):
+    seen = {}
+
+    def noting(name, stage):
+        def noted(*arguments):
+            seen[name] = link.current().state.timed
+            return stage(*arguments)
+
+        return noted
+
+    with mock.patch.multiple(loop, **{name: noting(name, getattr(loop, name)) for name in STAGES}):
+        one_rank(train_spec(steps=1), folder)
+    return seen
+
+
+def test_all_its_own_work_is_timed_but_not_the_wait_for_other_workers(tmp_path):
+    assert run_ranks(1, _timed_stages, tmp_path / "job") == [STAGES]
+
+
+def beats_of(work):
+    before = link.current().beats
+    work()
+    return link.current().beats - before
+
+
+def test_each_file_that_is_listed_or_looked_at_is_a_sign(tmp_path):
+    files = [written(tmp_path / f"{number}.txt", "a") for number in range(50)]
+    assert beats_of(lambda: find_files([str(tmp_path / "*.txt")])) >= 3 * 50
+    assert beats_of(lambda: stamps(files)) == 50
+
+
+def test_so_is_each_batch_of_tokens_though_another_node_has_taken_the_draft_away(tmp_path):
+    batches = [[1, 2]] * 7
+    assert beats_of(lambda: corpus._write_tokens(tmp_path, iter(batches), load_tokenizer(None))) == 7
+
+
+def test_so_are_conversations_that_are_left_out(tmp_path):
+    rows = [conversation_of(chat("long " * 9, "Hello"), "here"), conversation_of(chat("a", "b"), "here")]
+    assert beats_of(lambda: next(write_conversations(tmp_path, rows, load_tokenizer(None), 32))) > 0
