@@ -338,7 +338,7 @@ spec:
                         type: array
                       format:
                         default: Text
-                        description: Chat reads rows of `messages`, and takes the loss on the assistant's turns only.
+                        description: Chat reads rows of `messages` or a like form, and takes the loss on the assistant's turns only.
                         enum:
                         - Text
                         - Chat

@@ -35,7 +35,7 @@ class Data(Model):
     sample: bool = False
     """Train on sample text that the image already holds, in place of `files`."""
     format: Literal["Text", "Chat"] = "Text"
-    """Chat reads rows of `messages`, and takes the loss on the assistant's turns only."""
+    """Chat reads rows of `messages` or a like form, and takes the loss on the assistant's turns only."""
     text_field: Text = "text"
     """The field that holds the text in JSON Lines and Parquet rows."""
     tokenizer: Text | None = None

@@ -76,7 +76,7 @@ def test_long_conversations_are_cut_and_those_with_no_answer_left_are_counted(tm
     [
         ({"text": "x"}, "no field 'messages'"),
         ({"messages": "x"}, "messages must be a list"),
-        ({"messages": [{"from": "gpt", "value": "x"}]}, "messages[0] has no role"),
+        ({"messages": [{"speaker": "user", "content": "x"}]}, "messages[0] has no role"),
         ({"messages": [{"role": "assistant", "content": None}]}, "messages[0] has no content"),
         (chat("a", 4), "messages[1].content must be text"),
         (

@@ -12,6 +12,7 @@ import pytest
 from drawbar.train import corpus as corpus_module
 from tests.train import chats
 from tests.train.chats import TOOL, answer, call, encoded, question, result, shown, tokenizer_with
+from tests.train.formats import stored
 from tests.train.support import CHATML, chat, chat_corpus, corpus_of, fatal, save_tokenizer, written
 
 OTHER_TOOL = {"type": "function", "function": {"name": "add", "description": "Sums"}}
@@ -65,13 +66,6 @@ FORMS = {
     "each message as text": changed_messages(json.dumps),
     "columns as text": [{key: json.dumps(value) for key, value in row.items()} for row in ROWS],
 }
-
-
-def stored(path, rows):
-    if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-        return path
-    return written(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])

@@ -1,7 +1,6 @@
 """Reads rows of chat data, and brings the forms that people store into the one that templates expect."""
 
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -9,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from drawbar.train.rows import bad_data, checked_text, kind_of, read_rows
+from drawbar.train import cells, dialects
+from drawbar.train.rows import bad_data, checked_text, kind_of, read_shaped_rows
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -17,7 +17,6 @@ Tools = list[dict[str, Any]] | None
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 TOO_DEEP = "its lists and objects are nested too deeply"
 _ARGUMENT_FIELDS = ("arguments", "args", "parameters", "input")
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -32,23 +31,21 @@ def read_conversations(path: Path) -> Iterator[Conversation]:
     kind = kind_of(path)
     if kind == "text":
         raise bad_data(path, "format Chat needs rows, in a .jsonl or .parquet file")
-    for where, row in read_rows(path, "messages", optional=["tools"]):
+    for where, row in read_shaped_rows(path, dialects.SHAPES):
         padded = kind == "parquet" or _has_padded_schemas(row.get("tools"))
         try:
-            yield conversation_of(_without_padding(row) if padded else row, where)
+            bare = {name: cells.without_padding(each) for name, each in row.items()} if padded else row
+            yield conversation_of(bare, where)
         except RecursionError:
             raise bad_data(where, TOO_DEEP) from None
 
 
 def conversation_of(row: dict[str, Any], where: str) -> Conversation:
-    given = _objects(row.get("messages"))
-    if given is None:
-        raise bad_data(where, "messages must be a list of objects, each with a role and content")
-    messages = [_message(each, where, f"messages[{index}]") for index, each in enumerate(given)]
+    messages = [_message(each, where, name) for name, each in dialects.messages_of(row, where)]
     if not any(message["role"] == "assistant" for message in messages):
         raise bad_data(where, "no message has the role 'assistant', so there is nothing to learn")
-    given_tools = _present(_parsed(row.get("tools"))) or []
-    entries = _objects([given_tools] if isinstance(given_tools, dict) else given_tools)
+    given_tools = cells.present(cells.parsed(row.get("tools"))) or []
+    entries = cells.one_or_more_objects(given_tools)
     tools = [wrapped(each) for each in entries or [] if isinstance(function_of(each).get("name"), str)]
     # Beside no call, the field may well mean something else.
     lost = (entries is None or len(tools) < len(entries)) and any("tool_calls" in each for each in messages)
@@ -82,15 +79,15 @@ def changed_call(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def _message(given: Message, where: str, name: str) -> Message:
-    message = {key: value for key, value in given.items() if _present(value) is not None}
+    message = {key: value for key, value in given.items() if cells.present(value) is not None}
     for field in (*REASONING_FIELDS, "weight"):
         # Tables fill their gaps so. Given empty reasoning, a template would not look for it in the content.
         if message.get(field) == "":
             del message[field]
-    old_call = _parsed(message.get("function_call"))
+    old_call = cells.parsed(message.get("function_call"))
     if (any(old_call.values()) if isinstance(old_call, dict) else old_call) and not message.get("tool_calls"):
         raise bad_data(where, f"{name}.function_call is an older form: write it as tool_calls")
-    calls = _objects(_parsed(message.get("tool_calls")) or [])
+    calls = cells.objects(cells.parsed(message.get("tool_calls")) or [])
     if calls is None:
         raise bad_data(where, f"{name}.tool_calls must be a list of objects")
     message.pop("tool_calls", None)
@@ -107,7 +104,7 @@ def _message(given: Message, where: str, name: str) -> Message:
         checked_text(message[field], where, f"{name}.{field}")
     _check_role(message["role"], where, name)
     if message["role"] == "assistant" and "weight" in message:
-        message["weight"] = _parsed(message["weight"])
+        message["weight"] = cells.parsed(message["weight"])
         if message["weight"] not in (0, 1):
             raise bad_data(where, f"{name}.weight must be the number 0 or 1")
     return message
@@ -118,7 +115,7 @@ def _call(call: dict[str, Any], where: str, name: str) -> dict[str, Any]:
     checked_text(function.get("name"), where, f"the name in {name}")
     arguments: Any = next((function[field] for field in _ARGUMENT_FIELDS if function.get(field)), {})
     _check_json(arguments, where, f"the arguments in {name}")
-    parsed = _parsed(arguments) or {}
+    parsed = cells.parsed(arguments) or {}
     return changed_call(call, arguments=parsed if isinstance(parsed, dict) else arguments)
 
 
@@ -131,9 +128,9 @@ def _joined_parts(parts: list[Any], where: str, name: str) -> str:
 
 def _check_role(role: str, where: str, name: str) -> None:
     """Templates may have roles of their own. But most would render `Assistant`, and it would go unlearned."""
-    if role not in _USUAL_ROLES:
+    if role not in dialects.USUAL_ROLES:
         meant = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
-        if meant in _USUAL_ROLES:
+        if meant in dialects.USUAL_ROLES:
             raise bad_data(where, f"{name}.role is {role[:40]!r}: write {meant!r}")
 
 
@@ -155,27 +152,6 @@ def _lists_them(first: Message, tools: list[dict[str, Any]]) -> bool:
     return all(function_of(tool)["name"] in listed for tool in tools)
 
 
-def _present(value: Any) -> Any:
-    """pandas writes a missing value as NaN."""
-    return None if isinstance(value, float) and math.isnan(value) else value
-
-
-def _objects(value: Any) -> list[dict[str, Any]] | None:
-    """Tables hold objects of varying shape as JSON text: the whole list, or each of its items."""
-    items = _parsed(value)
-    if not isinstance(items, list):
-        return None
-    items = [_parsed(item) for item in items]
-    return items if all(isinstance(item, dict) for item in items) else None
-
-
-def _parsed(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
 def _has_padded_schemas(tools: Any) -> bool:
     """JSON that was exported from a table keeps its padding. No true schema has null for a parameter."""
     for tool in tools if isinstance(tools, list) else ():
@@ -183,12 +159,3 @@ def _has_padded_schemas(tools: Any) -> bool:
             case {"parameters": {"properties": dict(properties)}} if None in properties.values():
                 return True
     return False
-
-
-def _without_padding(value: Any) -> Any:
-    """Parquet gives every object all the fields that any in its column has, as nulls, and a map as pairs."""
-    if isinstance(value, list) and value and isinstance(value[0], tuple):
-        value = dict(value)
-    if isinstance(value, dict):
-        return {key: _without_padding(each) for key, each in value.items() if each is not None}
-    return [_without_padding(each) for each in value] if isinstance(value, list) else value

@@ -6,9 +6,9 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Any, Literal, NamedTuple, TextIO
 
 from drawbar import FatalError, lookups
 from drawbar.signs import getting_on
@@ -22,6 +22,16 @@ _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".arrow"}
 _ARCHIVE_SUFFIXES = {".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip", ".7z", ".tar", ".tgz"}
 # Bytes that are not UTF-8 are read as surrogates, so that their line can be named.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class Shape(NamedTuple):
+    """The fields of one kind of row."""
+
+    required: Sequence[str]
+    optional: Sequence[str] = ()
+
+    def fits(self, present: Collection[str]) -> bool:
+        return all(map(present.__contains__, self.required))
 
 
 def bad_data(where: str | Path, problem: str) -> FatalError:
@@ -83,9 +93,13 @@ def text_blocks(path: Path) -> Iterator[str]:
 
 def read_rows(path: Path, field: str, optional: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
     """Where each row of a JSON Lines or Parquet file is, and at least those of its fields that are named."""
+    return read_shaped_rows(path, [Shape([field], optional)])
+
+
+def read_shaped_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]:
+    """Like `read_rows`, for rows that may have any of several shapes. The first is the usual one."""
     with _reading(path):
-        parquet = kind_of(path) == "parquet"
-        yield from _parquet_rows(path, field, optional) if parquet else _json_rows(path, field)
+        yield from (_parquet_rows if kind_of(path) == "parquet" else _json_rows)(path, shapes)
 
 
 def field_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
@@ -103,7 +117,7 @@ def checked_text(value: Any, where: str, name: str) -> str:
     return value
 
 
-def _json_rows(path: Path, field: str) -> Iterator[tuple[str, Row]]:
+def _json_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]:
     with _open_text(path) as file:
         for number, line in enumerate(file, 1):
             # Joining files leaves their byte order marks at the starts of lines.
@@ -127,21 +141,22 @@ def _json_rows(path: Path, field: str) -> Iterator[tuple[str, Row]]:
                 raise bad_data(where, f"not a JSON object on one line ({detail})") from None
             if not isinstance(row, dict):
                 raise bad_data(where, "each line must be one JSON object")
-            if field not in row:
-                raise _no_field(where, field, list(row))
+            _require_a_shape(shapes, row, where)
             yield where, row
 
 
-def _parquet_rows(path: Path, field: str, optional: Sequence[str]) -> Iterator[tuple[str, Row]]:
+def _parquet_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         # Without a buffer size, a whole row group is read at once, and that is often the whole file.
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            if field not in file.schema_arrow.names:
-                raise _no_field(path, field, file.schema_arrow.names)
-            columns = [field, *(name for name in optional if name in file.schema_arrow.names)]
+            names = file.schema_arrow.names
+            _require_a_shape(shapes, names, path)
+            fitting = [shape for shape in shapes if shape.fits(names)]
+            wanted = {name for shape in fitting for name in (*shape.required, *shape.optional)}
+            columns = [name for name in dict.fromkeys(names) if name in wanted]
             batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield f"{path}, row {number}", row
@@ -149,9 +164,14 @@ def _parquet_rows(path: Path, field: str, optional: Sequence[str]) -> Iterator[t
         raise bad_data(path, f"not a readable Parquet file ({error})") from None
 
 
-def _no_field(where: str | Path, field: str, present: list[str]) -> FatalError:
-    names = ", ".join(repr(name[:40]) for name in present[:12]) or "none"
-    return bad_data(where, f"no field {field!r}; the fields are {names}")
+def _require_a_shape(shapes: Sequence[Shape], present: Collection[str], where: str | Path) -> None:
+    for shape in shapes:
+        if shape.fits(present):
+            return
+    names = ", ".join(repr(name[:40]) for name in list(present)[:12]) or "none"
+    usual, *others = (" with ".join(map(repr, shape.required)) for shape in shapes)
+    instead = f". Also read: {', '.join(others)}" if others else ""
+    raise bad_data(where, f"no field {usual}; the fields are {names}{instead}")
 
 
 def _open_text(path: Path) -> TextIO:

@@ -1,0 +1,152 @@
+"""Finds the messages in a row of chat data, in each of the forms that data sets are published in."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from drawbar.train import cells
+from drawbar.train.rows import Row, Shape, bad_data, checked_text
+
+Named = tuple[str, dict[str, Any]]  # a message, and what an error calls it
+
+_VERDICTS = ("label", "kto_tag")
+_BESIDE = ("tools", "system", "rejected", *_VERDICTS)
+SHAPES = (
+    Shape(["messages"], _BESIDE),
+    Shape(["conversations"], _BESIDE),
+    Shape(["conversation"], _BESIDE),
+    Shape(["prompt", "completion"], _BESIDE),
+    Shape(["instruction", "output"], ["input", "history", *_BESIDE]),
+)
+USUAL_ROLES = ("system", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_ROLES = {role: role for role in USUAL_ROLES} | _SHAREGPT_ROLES
+# Also those that are cut short or in Python's quotes, which must be refused and not learned as they stand.
+_MESSAGES_AS_TEXT = re.compile(
+    rf"""\s*(\[\s*)?\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.DOTALL
+)
+_HAS_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")  # a record of a person has a role too
+
+
+def messages_of(row: Row, where: str) -> list[Named]:
+    field = _first_field(row)
+    if field == "messages":
+        listed = _objects(row.get(field), where, field)
+        if all(_has_role(message) for _, message in listed):
+            return listed  # in the usual form, the fields beside it may mean anything
+    _refuse_preferences(row, where)
+    if field == "prompt":
+        messages = _completed(row, where)
+    elif field == "instruction":
+        messages = [*_history(row, where), *_instructed(row, where)]
+    else:
+        messages = _listed(row[field], where, field)
+    if not (system := _optional_text(row, "system", where)):
+        return messages
+    if messages and messages[0][1].get("role") == "system":
+        if messages[0][1].get("content") != system:
+            raise bad_data(where, f"system and {messages[0][0]} are different system messages: keep one")
+        return messages
+    return [_said("system", system, where, "system"), *messages]
+
+
+def _first_field(row: Row) -> str:
+    """A table that joins several data sets has the columns of all, and fills those of one in each row."""
+    for shape in SHAPES:
+        if shape.fits(row) and cells.present(row[shape.required[0]]) is not None:
+            return shape.required[0]
+    return next((shape.required[0] for shape in SHAPES if shape.fits(row)), "messages")
+
+
+def _refuse_preferences(row: Row, where: str) -> None:
+    marks = [f"{name} is false" for name in _VERDICTS if row.get(name) is False]
+    if cells.present(row.get("rejected")):
+        marks.append("it has a rejected answer")
+    if marks:
+        raise bad_data(where, f"{marks[0]}, as in preference data: give only the answers to learn")
+
+
+def _objects(value: Any, where: str, field: str) -> list[Named]:
+    messages = cells.objects(value)
+    if messages is None:
+        raise bad_data(where, f"{field} must be a list of objects, each with a role and content")
+    return [(f"{field}[{index}]", each) for index, each in enumerate(messages)]
+
+
+def _listed(value: Any, where: str, field: str) -> list[Named]:
+    return [_with_role(each, where, name) for name, each in _objects(value, where, field)]
+
+
+def _has_role(message: dict[str, Any]) -> bool:
+    return cells.present(message.get("role")) is not None
+
+
+def _with_role(message: dict[str, Any], where: str, name: str) -> Named:
+    """ShareGPT says `from` and `value`. Some copies rename those fields, and keep its words for the roles."""
+    if _has_role(message):
+        who, what = "role", "content"
+        if message[who] not in list(_SHAREGPT_ROLES):  # it may be of any type
+            return name, message
+    elif "from" in message:
+        who, what = "from", "value"
+    else:
+        return name, message
+    speaker = checked_text(message[who], where, f"{name}.{who}")
+    if speaker not in _ROLES:
+        raise bad_data(where, f"{name}.from is {speaker[:40]!r}, and must be one of {', '.join(_ROLES)}")
+    rest = {key: each for key, each in message.items() if key not in (who, what)}
+    rest["role"], value = _ROLES[speaker], cells.present(message.get(what))
+    if speaker == "function_call":
+        if not (calls := cells.one_or_more_objects(cells.parsed(value))):
+            raise bad_data(where, f"{name}.{what} must be a call in JSON, or a list of them")
+        return name, rest | {"tool_calls": calls}
+    if value is None and rest.get("tool_calls"):
+        return name, rest
+    return name, rest | {"content": checked_text(value, where, f"{name}.{what}")}
+
+
+def _completed(row: Row, where: str) -> list[Named]:
+    prompt, completion = row["prompt"], row["completion"]
+    if not _holds_messages(prompt) or (isinstance(prompt, str) and not _HAS_CONTENT.search(prompt)):
+        # This completion is never taken for messages in JSON text: writing JSON may be the task.
+        asked, is_listed = [_said("user", prompt, where, "prompt")], isinstance(completion, list)
+    else:
+        asked = [(name, _unlearned(each)) for name, each in _listed(prompt, where, "prompt")]
+        if asked and asked[-1][1].get("role") == "assistant":
+            raise bad_data(where, "prompt ends with the start of an answer: move it into completion")
+        is_listed = _holds_messages(completion)
+    if is_listed:
+        return [*asked, *_listed(completion, where, "completion")]
+    return [*asked, _said("assistant", completion, where, "completion")]
+
+
+def _holds_messages(value: Any) -> bool:
+    return bool(_MESSAGES_AS_TEXT.match(value)) if isinstance(value, str) else isinstance(value, list)
+
+
+def _unlearned(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"weight": 0} if message.get("role") == "assistant" else message
+
+
+def _instructed(row: Row, where: str) -> list[Named]:
+    parts = checked_text(row["instruction"], where, "instruction"), _optional_text(row, "input", where)
+    question = _said("user", "\n\n".join(filter(None, parts)), where, "instruction")
+    return [question, _said("assistant", row["output"], where, "output")]
+
+
+def _history(row: Row, where: str) -> Iterator[Named]:
+    pairs = cells.present(cells.parsed(row.get("history"))) or []
+    if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+        raise bad_data(where, "history must be a list of pairs, each a question and its answer")
+    for index, (question, answer) in enumerate(pairs):
+        yield _said("user", question, where, f"history[{index}][0]")
+        yield _said("assistant", answer, where, f"history[{index}][1]")
+
+
+def _said(role: str, text: Any, where: str, name: str) -> Named:
+    return name, {"role": role, "content": checked_text(text, where, name)}
+
+
+def _optional_text(row: Row, field: str, where: str) -> str:
+    value = cells.present(row.get(field))
+    return "" if value is None else checked_text(value, where, field)
