@@ -32,6 +32,7 @@ def read(folder):
     ids = tokenizer(TEXT).input_ids
     return {
         "ids": ids,
+        "inputs": sorted(tokenizer(TEXT)),
         "chat": tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False),
         "logits": model(torch.tensor([ids])).logits[0, -1].tolist(),
     }

@@ -10,6 +10,7 @@ import pytest
 
 from drawbar.train.tokenizer import load_tokenizer
 from tests.train import older_reader
+from tests.train.formats import save_pieces
 from tests.train.jobs import run_job
 from tests.train.support import LLAMA, PROSE, train_spec, written
 
@@ -29,6 +30,7 @@ PRETRAINED = {
     "mamba2": {"model_type": "mamba2", "vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 1}
     | {"num_heads": 2, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 16},
 }
+PIECES = {"pieces": {}, "unigram": {"model_type": "unigram", "add_dummy_prefix": False}}
 
 
 def in_transformers_4(**order):
@@ -59,6 +61,10 @@ def readings(root):
     jobs = {name: {"model": {"pretrained": str(root / name)}, "data": data} for name in PRETRAINED}
     jobs["new"] = {"model": {"config": ROTARY}, "data": data}
     jobs["borrowing"] = {"model": {"config": ROTARY}, "data": data | {"tokenizer": str(resaved)}}
+    for name, rules in PIECES.items():
+        save_pieces(root / name, {"chat_template": "{{ messages[0].content }}"}, **rules)
+        model = {"config": ROTARY | {"vocab_size": 600}}
+        jobs[name] = {"model": model, "data": data | {"tokenizer": str(root / name)}}
     for name, job in jobs.items():
         spec = train_spec(**job, steps=1, optimizer={"learningRate": 1e-20})
         assert run_job(1, spec, root / f"{name}-job").step == 1
@@ -73,9 +79,10 @@ def rounded(reading):
 
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_it_reads_a_result_as_it_read_the_pretrained_model(readings, name):
-    assert readings[f"{name}-job/model"] == rounded(readings[name])
+    usable = {"inputs": ["attention_mask", "input_ids"]}  # `generate` refuses token_type_ids
+    assert readings[f"{name}-job/model"] == rounded(readings[name] | usable)
 
 
-@pytest.mark.parametrize("name", [*PRETRAINED, "new", "borrowing"])
+@pytest.mark.parametrize("name", [*PRETRAINED, *PIECES, "new", "borrowing"])
 def test_both_versions_read_a_result_alike(readings, root, name):
     assert readings[f"{name}-job/model"] == rounded(older_reader.read(root / f"{name}-job/model"))

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from drawbar import FatalError
 from drawbar.signs import getting_on
+from drawbar.train import pieces
 from drawbar.train.cache import made_once, stamps
 from drawbar.train.chat import write_conversations
 from drawbar.train.conversations import read_conversations
@@ -52,6 +53,8 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
         "tokenizer": tokenizer_folder and stamps(_tokenizer_files(tokenizer_folder)),
         "reading": [data.format, sequence_length if chat else data.text_field],
     }
+    if tokenizer_folder and pieces.needs_converting(tokenizer_folder):
+        key["conversion"] = pieces.VERSION
 
     def write(folder: Path) -> None:
         tokenizer = load_tokenizer(tokenizer_folder)

@@ -11,7 +11,7 @@ import transformers
 from drawbar.checkpoint.configs import as_given
 from drawbar.checkpoint.model_files import describe_written
 from drawbar.checkpoint.published import config_as_built
-from drawbar.train import hub
+from drawbar.train import hub, pieces
 from drawbar.train.cache import made_once, stamps
 from drawbar.train.config import blaming_the_model, check_config, new_config, pretrained_config
 from drawbar.train.corpus import Corpus, load_corpus
@@ -21,9 +21,9 @@ from drawbar.train.tokenizer import load_tokenizer
 from drawbar.train.tokenizer_files import write_tokenizer
 from drawbar_api.train import Train
 
-_VERSION = 3  # raise it when the same input would give another description
+_VERSION = 4  # raise it when the same input would give another description
 # transformers writes neither again. llama.cpp converts from the first; a multimodal model needs the second.
-_SENTENCEPIECE = ["tokenizer.model"]
+_SENTENCEPIECE = [pieces.MODEL]
 _PROCESSOR = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
 
 

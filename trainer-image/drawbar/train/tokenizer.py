@@ -7,6 +7,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from drawbar import FatalError
+from drawbar.train import pieces
 from drawbar.train.faults import is_the_machines
 
 _END = "\0"
@@ -25,8 +26,7 @@ def load_tokenizer(folder: Path | None) -> Any:
     if folder is None:
         return _byte_tokenizer()
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        backend = tokenizer.backend_tokenizer
+        tokenizer = _from_files(folder)
     except Exception as error:
         if is_the_machines(error):
             raise
@@ -34,9 +34,22 @@ def load_tokenizer(folder: Path | None) -> Any:
     # Given a model's config and no vocabulary, transformers makes a tokenizer of the special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise FatalError("BadTokenizer", f"{folder} holds no tokenizer: set train.data.tokenizer")
-    backend.no_truncation()
-    backend.no_padding()
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
     return tokenizer
+
+
+def _from_files(folder: Path) -> Any:
+    only_pieces = pieces.needs_converting(folder)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except ValueError:
+        if only_pieces:
+            pieces.read_model(folder)  # transformers blames any fault of that file on a missing tiktoken
+        raise
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise ValueError(f"{type(tokenizer).__name__} cannot be made a fast tokenizer")
+    return pieces.converted(tokenizer, folder) if only_pieces else tokenizer
 
 
 def _byte_tokenizer() -> Any:

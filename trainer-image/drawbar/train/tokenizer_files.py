@@ -47,6 +47,11 @@ def _write(tokenizer: Any, copies: list[Path], folder: Path) -> bool:
     for path in copies:
         shutil.copyfile(path, folder / path.name)
     settings = _for_both_versions(json.loads((folder / _SETTINGS).read_bytes()), type(tokenizer).__name__)
+    if getattr(tokenizer, "legacy", False):
+        settings.setdefault("legacy", True)  # it is saved only if the tokenizer's own files had it
+    if settings["tokenizer_class"] == _GENERIC:
+        # Version 4 would add token_type_ids, which `generate` refuses.
+        settings.setdefault("model_input_names", tokenizer.model_input_names)
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
     try:
         return _behaviour(load_tokenizer(folder)) == _behaviour(tokenizer)
