@@ -30,6 +30,7 @@ from drawbar_api.train import Data
 FILES = {
     "one-line.txt": "Text, all on one line",
     "rows.jsonl.gz": "Gzipped JSON Lines",
+    "array.json": "A JSON array, on one line",
     "rows.parquet": "Parquet",
     "chat.jsonl": "Chat, one exchange a row",
 }
@@ -47,6 +48,8 @@ def write_corpus(path: Path, megabytes: int) -> None:
         path.write_text("".join(rows), encoding="utf-8")
     elif path.suffix == ".gz":
         path.write_bytes(gzip.compress("".join(json.dumps({"text": row}) + "\n" for row in rows).encode(), 1))
+    elif path.stem == "array":
+        path.write_text(json.dumps([{"text": row} for row in rows]))
     elif path.stem == "chat":
         path.write_text("".join(json.dumps(as_chat(row)) + "\n" for row in rows))
     else:

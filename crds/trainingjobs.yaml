@@ -328,7 +328,7 @@ spec:
                     description: What to train on.
                     properties:
                       files:
-                        description: 'Paths or glob patterns in the pod: text, JSON Lines (also gzipped) or Parquet.'
+                        description: 'Paths or glob patterns in the pod: text, JSON Lines or a JSON array (also gzipped), or Parquet.'
                         items:
                           maxLength: 1024
                           minLength: 1
@@ -349,7 +349,7 @@ spec:
                         type: boolean
                       textField:
                         default: text
-                        description: The field that holds the text in JSON Lines and Parquet rows.
+                        description: The field that holds the text in JSON and Parquet rows.
                         maxLength: 1024
                         minLength: 1
                         type: string

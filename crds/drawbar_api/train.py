@@ -31,13 +31,13 @@ class ModelSource(Model):
 
 class Data(Model):
     files: Annotated[list[Text], Field(min_length=1, max_length=1024)] | None = None
-    """Paths or glob patterns in the pod: text, JSON Lines (also gzipped) or Parquet."""
+    """Paths or glob patterns in the pod: text, JSON Lines or a JSON array (also gzipped), or Parquet."""
     sample: bool = False
     """Train on sample text that the image already holds, in place of `files`."""
     format: Literal["Text", "Chat"] = "Text"
     """Chat reads rows of `messages` or a like form, and takes the loss on the assistant's turns only."""
     text_field: Text = "text"
-    """The field that holds the text in JSON Lines and Parquet rows."""
+    """The field that holds the text in JSON and Parquet rows."""
     tokenizer: Text | None = None
     """`bytes`, a hub name or a folder. Default: the pretrained model's, else `bytes`."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1

@@ -1,4 +1,5 @@
 import gzip
+import json
 import os
 import tracemalloc
 from unittest.mock import Mock
@@ -15,6 +16,7 @@ from tests.train.support import PROSE, corpus_of, fatal, jsonl, save_tokenizer, 
 TEXT = "First line\n\nΔεύτερη γραμμή 日本語 עברית 🙂\u2028<0x41>\n  indented\n"
 TEXTS = ["one", "två\nrader", "三\u2028"]
 ROWS = jsonl({"text": text, "id": 1} for text in TEXTS)
+ARRAY = json.dumps([{"text": text} for text in TEXTS], indent=2, ensure_ascii=False)
 BOM = "\ufeff"
 
 
@@ -59,6 +61,10 @@ def test_a_text_file_gives_the_same_tokens_however_it_was_saved(tmp_path, name, 
         ("empty-row.jsonl", '{"text": ""}\n' + ROWS),
         ("escaped.jsonl", ROWS.replace("å", "\\u00e5")),
         ("zipped.jsonl.gz", gzip.compress(ROWS.encode())),
+        ("array.json", ARRAY),
+        ("windows.json", BOM + "\r\n" + ARRAY.replace("\n", "\r\n")),
+        ("one-line.json.gz", gzip.compress(ARRAY.replace("\n", "").encode())),
+        ("joined.json", f"{BOM}[]\n{BOM}{ARRAY}[ ]"),
         ("rows.parquet", None),
     ],
     ids=lambda value: value if value and len(value) < 20 else "",
@@ -96,8 +102,17 @@ def test_a_huge_line_with_no_spaces_loses_nothing(tmp_path, tokenizer_folders):
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: 'text' holds half"),
         ("a.jsonl", '{"a":' * 100_000, "line 1: not a JSON object"),
         ("a.jsonl", '"text"', "line 1: each line must be one JSON object"),
-        ("a.json", '[{"text": "x"}]', "line 1: a JSON array"),
-        ("a.json", '[\n  {"text": "x"}\n]', "line 1: a JSON array"),
+        ("a.jsonl", ROWS + '[{"text": "x"}]', "line 4: each line must be one JSON object"),
+        ("a.json", '[{"text": "x"},\n{"body": "x"}]', "line 2, item 2: no field 'text'"),
+        ("a.json", ARRAY.replace('"två', "två"), "line 5, item 2: not valid JSON (Expecting value: line 6)"),
+        ("a.json", ARRAY[:-7], "line 8, item 3: not valid JSON (Unterminated string"),
+        ("a.json", ARRAY[:-2], "line 10: the file ends within its array"),
+        ("a.json", ARRAY.replace("},", "}"), "line 5: a comma or ] must follow item 1"),
+        ("a.json", '[{"text": "x"},\n]', "line 2: the array ends with a comma"),
+        ("a.json", '["text"]', "line 1: item 1 is not an object"),
+        ("a.json", f"{ARRAY}\n{ROWS}", "line 12: something other than an array follows"),
+        ("a.json", "[" + '{"a":' * 100_000, "line 1, item 1: not valid JSON"),
+        ("a.json", b"[" + b"\n" * 70_000 + b'{"text": "\xe5"}]', "line 70001: not UTF-8"),
         ("a.jsonl", ROWS.encode() + b'{"text": "\xe5"}', "line 4: not UTF-8"),
         ("a.txt", b"line\r\n" * 30_000 + b"sm\xf6r\n", "line 30001: not UTF-8"),
         ("a.txt", "wide".encode("utf-16-le"), "line 1: not UTF-8 text: it holds a NUL"),
@@ -165,7 +180,7 @@ def test_tokens_are_reused_until_the_file_changes(tmp_path):
     assert corpus_of(path).tokens.tobytes() == b"new\n\0"
 
 
-@pytest.mark.parametrize("name", ["one-line.txt", "rows.jsonl"])
+@pytest.mark.parametrize("name", ["one-line.txt", "rows.jsonl", "one-line.json"])
 def test_ten_times_the_corpus_allocates_no_more(tmp_path, name, monkeypatch):
     monkeypatch.setattr("drawbar.train.spread.usable_cores", lambda: 1)  # other processes are not traced
     monkeypatch.setattr("drawbar.train.text._BATCH", 1 << 14)
@@ -174,7 +189,8 @@ def test_ten_times_the_corpus_allocates_no_more(tmp_path, name, monkeypatch):
     corpus_of(written(tmp_path / "imports.txt", TEXT))
     peaks = []
     for repeats in (100, 1000):
-        path = written(tmp_path / f"{repeats}-{name}", unit * repeats)
+        array = json.dumps([{"text": "word " * 200}] * repeats)
+        path = written(tmp_path / f"{repeats}-{name}", array if name.endswith(".json") else unit * repeats)
         tracemalloc.start()
         assert len(corpus_of(path).tokens) > 1000 * repeats
         peaks.append(tracemalloc.get_traced_memory()[1])

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TextIO
 
 from drawbar import FatalError, lookups
 from drawbar.signs import getting_on
+from drawbar.train.arrays import BrokenArray, array_objects
 
 Row = dict[str, Any]
 
@@ -77,11 +78,9 @@ def kind_of(path: Path) -> Literal["text", "jsonl", "parquet"]:
 
 def text_blocks(path: Path) -> Iterator[str]:
     """A text file in blocks, with no blank lines around it and one final newline."""
-    line, held_newlines, started = 1, 0, False
-    with _reading(path), _open_text(path) as file:
-        while block := file.read(_BLOCK):
-            _check_encoding(block, path, line)
-            line += block.count("\n")
+    held_newlines, started = 0, False
+    with _reading(path):
+        for block in _blocks(path):
             block = block if started else block.lstrip("\n")
             if body := block.rstrip("\n"):
                 yield "\n" * held_newlines + body
@@ -92,7 +91,7 @@ def text_blocks(path: Path) -> Iterator[str]:
 
 
 def read_rows(path: Path, field: str, optional: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
-    """Where each row of a JSON Lines or Parquet file is, and at least those of its fields that are named."""
+    """Where each row of a JSON or Parquet file is, and at least those of its fields that are named."""
     return read_shaped_rows(path, [Shape([field], optional)])
 
 
@@ -118,6 +117,20 @@ def checked_text(value: Any, where: str, name: str) -> str:
 
 
 def _json_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]:
+    start = next((text for block in _blocks(path) if (text := block.lstrip())), "")
+    for where, row in _array_rows(path) if start.startswith("[") else _line_rows(path):
+        _require_a_shape(shapes, row, where)
+        yield where, row
+
+
+def _array_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    try:
+        yield from ((f"{path}, {place}", row) for place, row in array_objects(_blocks(path)))
+    except BrokenArray as error:
+        raise bad_data(f"{path}, {error.place}", error.problem) from None
+
+
+def _line_rows(path: Path) -> Iterator[tuple[str, Row]]:
     with _open_text(path) as file:
         for number, line in enumerate(file, 1):
             # Joining files leaves their byte order marks at the starts of lines.
@@ -126,10 +139,6 @@ def _json_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]
                 continue
             where = f"{path}, line {number}"
             _check_encoding(line, path, number)
-            if line.lstrip().startswith("["):
-                raise bad_data(
-                    where, "a JSON array, but each line must be one object: convert it with jq -c '.[]'"
-                )
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -141,7 +150,6 @@ def _json_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]
                 raise bad_data(where, f"not a JSON object on one line ({detail})") from None
             if not isinstance(row, dict):
                 raise bad_data(where, "each line must be one JSON object")
-            _require_a_shape(shapes, row, where)
             yield where, row
 
 
@@ -172,6 +180,15 @@ def _require_a_shape(shapes: Sequence[Shape], present: Collection[str], where: s
     usual, *others = (" with ".join(map(repr, shape.required)) for shape in shapes)
     instead = f". Also read: {', '.join(others)}" if others else ""
     raise bad_data(where, f"no field {usual}; the fields are {names}{instead}")
+
+
+def _blocks(path: Path) -> Iterator[str]:
+    line = 1
+    with _open_text(path) as file:
+        while block := file.read(_BLOCK):
+            _check_encoding(block, path, line)
+            line += block.count("\n")
+            yield block
 
 
 def _open_text(path: Path) -> TextIO:
