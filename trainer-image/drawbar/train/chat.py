@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from drawbar import alive
 from drawbar.train.answers import Span
+from drawbar.train.cautions import Tally
 from drawbar.train.conversations import (
     TOO_DEEP,
     Conversation,
@@ -45,16 +45,12 @@ def write_conversations(
 ) -> Iterator[list[int]]:
     """Yields each conversation's tokens, cut to one sequence, and writes the rest of what is known of it."""
     kept = cut = dropped = end = 0
-    where = ""
-    omissions: Counter[str] = Counter()
-    first_omission: dict[str, str] = {}
+    where, omissions = "", Tally()
     with (folder / "learned").open("wb") as learned_file, (folder / "starts").open("wb") as starts_file:
         starts_file.write(np.int64(0).tobytes())
         for row in encode_conversations(tokenizer, source):
             where, ids, learned = row.where, row.ids[: length + 1], row.learned[: length + 1]
-            for what in row.omissions:
-                omissions[what] += 1
-                first_omission.setdefault(what, where)
+            omissions.add(where, (f"the chat template leaves out {what}" for what in row.omissions))
             if not learned[1:].any():
                 dropped += 1
                 continue
@@ -70,9 +66,7 @@ def write_conversations(
             "sequenceLength %d cuts %d of %d conversations short, and leaves out %d with nothing to learn"
         )
         log.warning(message, length, cut, kept + dropped, dropped)
-    for what, count in sorted(omissions.items()):
-        message = "the chat template leaves out %s in %d of %d conversations, first at %s"
-        log.warning(message, what, count, kept + dropped, first_omission[what])
+    omissions.warn()
 
 
 def encode_conversations(tokenizer: Any, source: Iterable[Conversation]) -> Iterator[Encoded]:

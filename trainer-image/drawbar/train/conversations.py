@@ -25,6 +25,7 @@ class Conversation:
     messages: list[Message]
     tools: Tools
     lost_tools: bool  # whether the row has some that no template can be given
+    ignored: tuple[str, ...] = ()  # what else it says that training does not heed
 
 
 def read_conversations(path: Path) -> Iterator[Conversation]:
@@ -49,10 +50,10 @@ def conversation_of(row: dict[str, Any], where: str) -> Conversation:
     tools = [wrapped(each) for each in entries or [] if isinstance(function_of(each).get("name"), str)]
     # Beside no call, the field may well mean something else.
     lost = (entries is None or len(tools) < len(entries)) and any("tool_calls" in each for each in messages)
-    if not tools:
-        return Conversation(where, messages, None, lost)
-    _check_json(tools, where, "the tools")
-    return Conversation(where, messages, None if _lists_them(messages[0], tools) else tools, lost)
+    if tools:
+        _check_json(tools, where, "the tools")
+    wanted = tools and not _lists_them(messages[0], tools)
+    return Conversation(where, messages, tools if wanted else None, lost, dialects.ignored(row))
 
 
 def is_learned(message: Message) -> bool:

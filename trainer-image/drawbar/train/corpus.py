@@ -103,6 +103,8 @@ def _check(files: list[Path], data: Data, tokenizer: Any) -> None:
             empty = empty and not row
         if empty:
             log.warning("%s holds no text", path)
+    if screen:
+        screen.cautions.warn()
 
 
 def _write_tokens(folder: Path, chunks: Iterator[ArrayLike], tokenizer: Any) -> None:

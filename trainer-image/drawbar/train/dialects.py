@@ -11,12 +11,13 @@ Named = tuple[str, dict[str, Any]]  # a message, and what an error calls it
 
 _VERDICTS = ("label", "kto_tag")
 _BESIDE = ("tools", "system", "rejected", *_VERDICTS)
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 SHAPES = (
-    Shape(["messages"], _BESIDE),
-    Shape(["conversations"], _BESIDE),
-    Shape(["conversation"], _BESIDE),
-    Shape(["prompt", "completion"], _BESIDE),
-    Shape(["instruction", "output"], ["input", "history", *_BESIDE]),
+    Shape(["messages"], _BESIDE, _MEDIA),
+    Shape(["conversations"], _BESIDE, _MEDIA),
+    Shape(["conversation"], _BESIDE, _MEDIA),
+    Shape(["prompt", "completion"], _BESIDE, _MEDIA),
+    Shape(["instruction", "output"], ["input", "history", *_BESIDE], _MEDIA),
 )
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
@@ -50,6 +51,18 @@ def messages_of(row: Row, where: str) -> list[Named]:
     return [_said("system", system, where, "system"), *messages]
 
 
+def ignored(row: Row) -> tuple[str, ...]:
+    media = [name for name in _MEDIA if name in row and cells.present(row[name])]
+    return (
+        *(f"only text is trained on, so {name!r} is left out" for name in media),
+        *(f"the answers are learned though {name!r} is false" for name in _false_verdicts(row)),
+    )
+
+
+def _false_verdicts(row: Row) -> list[str]:
+    return [name for name in _VERDICTS if row.get(name) is False]
+
+
 def _first_field(row: Row) -> str:
     """A table that joins several data sets has the columns of all, and fills those of one in each row."""
     for shape in SHAPES:
@@ -59,7 +72,7 @@ def _first_field(row: Row) -> str:
 
 
 def _refuse_preferences(row: Row, where: str) -> None:
-    marks = [f"{name} is false" for name in _VERDICTS if row.get(name) is False]
+    marks = [f"{name} is false" for name in _false_verdicts(row)]
     if cells.present(row.get("rejected")):
         marks.append("it has a rejected answer")
     if marks:

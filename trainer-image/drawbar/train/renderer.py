@@ -30,6 +30,10 @@ class Renderer:
         self._plain = Template(tokenizer, with_tools=False)
         self._with_tools = Template(tokenizer, with_tools=True)
 
+    @property
+    def answer_header(self) -> str:
+        return self._plain.header_after("user").stem.strip()
+
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.tools:
             # Many templates fail on a schema that lacks a description, say.

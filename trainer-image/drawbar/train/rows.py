@@ -30,6 +30,7 @@ class Shape(NamedTuple):
 
     required: Sequence[str]
     optional: Sequence[str] = ()
+    bulky: Sequence[str] = ()  # such a column of a table is not decoded, and stands in each row as True
 
     def fits(self, present: Collection[str]) -> bool:
         return all(map(present.__contains__, self.required))
@@ -165,9 +166,10 @@ def _parquet_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Ro
             fitting = [shape for shape in shapes if shape.fits(names)]
             wanted = {name for shape in fitting for name in (*shape.required, *shape.optional)}
             columns = [name for name in dict.fromkeys(names) if name in wanted]
+            unread = {name: True for shape in fitting for name in shape.bulky if name in names}
             batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", row
+                yield f"{path}, row {number}", row | unread
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise bad_data(path, f"not a readable Parquet file ({error})") from None
 

@@ -7,6 +7,7 @@ several calls at once. Rendering every row would take as long as tokenizing.
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 
+from drawbar.train.cautions import Tally, cautions
 from drawbar.train.conversations import Conversation, Message, function_of
 from drawbar.train.renderer import Renderer
 
@@ -17,12 +18,14 @@ class Screen:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self._seen: set[Hashable] = set()
+        self.cautions = Tally()
 
     def checked(self, conversations: Iterable[Conversation]) -> Iterator[Conversation]:
         for conversation in conversations:
             if len(self._seen) < _MOST_TRAITS and not (traits := _traits(conversation)) <= self._seen:
                 self._renderer.render(conversation)
                 self._seen |= traits
+            self.cautions.add(conversation.where, cautions(conversation, self._renderer.answer_header))
             yield conversation
 
 
