@@ -58,6 +58,11 @@ def test_classes_like_llamas_follow_sentencepiece_too(tmp_path, named):
     assert load_tokenizer(tmp_path).encode(TEXT) == original.encode(TEXT, add_bos="Unheard" not in named)
 
 
+def test_code_llama_puts_no_space_behind_a_special_token(tmp_path):
+    save_pieces(tmp_path, {"tokenizer_class": "CodeLlamaTokenizer"})
+    assert tokens(tmp_path, "a</s>a")[-2:] == ["</s>", "a"]
+
+
 def test_a_class_that_moves_the_tokens_numbers_is_left_to_it(tmp_path):
     original = save_pieces(tmp_path, {"tokenizer_class": "XGLMTokenizer"}, model_type="unigram")
     assert type(load_tokenizer(tmp_path)) is transformers.XGLMTokenizer
@@ -88,7 +93,7 @@ def test_added_tokens_are_no_disagreement(tmp_path):
     assert tokens(tmp_path, "中文")[-1] == "中文"
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3", "qwen2", "qwen3_5"])
 @pytest.mark.parametrize("named", ["LlamaTokenizer", "LlamaTokenizerFast", None])
 def test_the_type_of_the_model_beside_it_changes_no_token(tmp_path, model_type, named):
     original = save_pieces(tmp_path, {"tokenizer_class": named}, add_dummy_prefix=False)

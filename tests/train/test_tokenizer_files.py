@@ -57,7 +57,7 @@ def test_files_that_would_give_other_tokens_beside_this_model_are_not_kept(sourc
 
 def test_the_log_says_how_to_load_a_tokenizer_that_the_models_type_overrules(tmp_path, caplog):
     result_of(None, tmp_path, "qwen2")
-    assert tokens(tmp_path) != tokens(None)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode("Hi") != list(b"Hi")
     assert "with PreTrainedTokenizerFast.from_pretrained" in caplog.text
     assert transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(PROSE) == tokens(None)
 
@@ -91,3 +91,21 @@ def test_extra_tokens_under_both_names_are_listed_once_under_the_older(source, t
     settings = result_of(source, tmp_path / "out")
     assert settings["additional_special_tokens"] == ["<|start|>", "<|end|>"]
     assert "extra_special_tokens" not in settings
+
+
+@pytest.mark.parametrize("style", ["bytes", "metaspace"])
+def test_such_a_result_is_tuned_further_on_the_tokens_that_it_was_trained_on(tmp_path, style, caplog):
+    source = None if style == "bytes" else save_tokenizer(tmp_path / "source", style)
+    result_of(source, tmp_path / "first", "qwen2")
+    assert tokens(tmp_path / "first") == tokens(source)
+    caplog.clear()
+    result_of(tmp_path / "first", tmp_path / "second", "qwen2")
+    assert tokens(tmp_path / "second") == tokens(source)
+    assert "AutoTokenizer will not" in caplog.text
+
+
+def test_a_class_is_kept_where_only_its_settings_differ_from_the_file(source):
+    edit(source, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    tokenizer = load_tokenizer(source)
+    assert type(tokenizer) is transformers.GPT2Tokenizer
+    assert tokenizer.tokenize("the")[0].startswith("Ġ")

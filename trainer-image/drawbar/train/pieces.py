@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
@@ -49,14 +50,15 @@ def read_model(folder: Path) -> Any:
 def converted(loaded: Any, folder: Path) -> Any:
     """What AutoTokenizer `loaded`, as a class that gives SentencePiece's own tokens."""
     # Other classes may differ from SentencePiece on purpose, as by moving the tokens' numbers.
-    if type(loaded).__name__ not in (_GENERAL.__name__, *_DEFAULTS):
+    if type(loaded).__name__ not in (_GENERAL.__name__, *_DEFAULTS) and not _lacks_merges(loaded, folder):
         return loaded
     given = get_tokenizer_config(folder, local_files_only=True)
-    named = (given.get("tokenizer_class") or type(loaded).__name__).removesuffix("Fast")
+    special = type(loaded) if type(loaded).__name__ in _DEFAULTS else transformers.LlamaTokenizer
+    named = (given.get("tokenizer_class") or special.__name__).removesuffix("Fast")
     defaults = _DEFAULTS.get("LlamaTokenizer" if named == _GENERAL.__name__ else named, {})
     settings = {name: value for name, value in defaults.items() if name not in given}
     model = read_model(folder)
-    for kind in (_GENERAL, transformers.LlamaTokenizer if type(loaded) is _GENERAL else type(loaded)):
+    for kind in (_GENERAL, special):
         tokenizer = kind.from_pretrained(folder, local_files_only=True, **settings)
         if _agrees(tokenizer, model, no_prefix=given.get("add_prefix_space") is False):
             return tokenizer
@@ -64,6 +66,12 @@ def converted(loaded: Any, folder: Path) -> Any:
         f"transformers {transformers.__version__} cannot give the tokens that SentencePiece does "
         f"with {MODEL}: use a newer one, or put a tokenizer.json beside it"
     )
+
+
+def _lacks_merges(loaded: Any, folder: Path) -> bool:
+    """Beside a Qwen config, AutoTokenizer gives the pieces to a class that is meant for other files."""
+    bytewise = isinstance(loaded.backend_tokenizer.decoder, tokenizers.decoders.ByteLevel)
+    return bytewise and not (folder / "merges.txt").exists()
 
 
 def _agrees(tokenizer: Any, model: Any, no_prefix: bool) -> bool:

@@ -1,5 +1,6 @@
 """The tokenizer of a job: one from a folder, or `bytes`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from drawbar.train import pieces
 from drawbar.train.faults import is_the_machines
 
 _END = "\0"
+_PLAIN_WORDS = "from the first word to the last"
 _BYTES_CHAT_TEMPLATE = (
     "{% if tools %}tools: {{ tools | tojson }}{{ eos_token }}{% endif %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}"
@@ -23,10 +25,17 @@ _BYTES_CHAT_TEMPLATE = (
 
 def load_tokenizer(folder: Path | None) -> Any:
     """None stands for `bytes`."""
-    if folder is None:
-        return _byte_tokenizer()
+    return _byte_tokenizer() if folder is None else _usable(_from_files, folder)
+
+
+def load_as_others_will(folder: Path) -> Any:
+    """What AutoTokenizer gives, even where that is wrong."""
+    return _usable(_automatic, folder)
+
+
+def _usable(load: Callable[[Path], Any], folder: Path) -> Any:
     try:
-        tokenizer = _from_files(folder)
+        tokenizer = load(folder)
     except Exception as error:
         if is_the_machines(error):
             raise
@@ -40,16 +49,36 @@ def load_tokenizer(folder: Path | None) -> Any:
 
 
 def _from_files(folder: Path) -> Any:
-    only_pieces = pieces.needs_converting(folder)
+    tokenizer = _automatic(folder)
+    if pieces.needs_converting(folder):
+        return pieces.converted(tokenizer, folder)
+    if _contradicts(tokenizer, folder / "tokenizer.json"):
+        return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    return tokenizer
+
+
+def _contradicts(tokenizer: Any, file: Path) -> bool:
+    """A class applies its own rules to the file's vocabulary, and loses text if that is of another kind."""
+    if type(tokenizer) is PreTrainedTokenizerFast or not file.exists():
+        return False
+    written = tokenizers.Tokenizer.from_file(str(file))
+    written.no_padding()
+    written.no_truncation()
+    # The settings may add or drop a space before the first word.
+    last = written.encode(_PLAIN_WORDS, add_special_tokens=False).ids[-4:]
+    return bool(tokenizer.encode(_PLAIN_WORDS, add_special_tokens=False)[-4:] != last)
+
+
+def _automatic(folder: Path) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except ValueError:
-        if only_pieces:
+        if pieces.needs_converting(folder):
             pieces.read_model(folder)  # transformers blames any fault of that file on a missing tiktoken
         raise
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         raise ValueError(f"{type(tokenizer).__name__} cannot be made a fast tokenizer")
-    return pieces.converted(tokenizer, folder) if only_pieces else tokenizer
+    return tokenizer
 
 
 def _byte_tokenizer() -> Any:

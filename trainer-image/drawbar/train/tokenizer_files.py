@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from drawbar import FatalError
-from drawbar.train.tokenizer import load_tokenizer
+from drawbar.train.tokenizer import load_as_others_will
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _write(tokenizer: Any, copies: list[Path], folder: Path) -> bool:
         settings.setdefault("model_input_names", tokenizer.model_input_names)
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
     try:
-        return _behaviour(load_tokenizer(folder)) == _behaviour(tokenizer)
+        return _behaviour(load_as_others_will(folder)) == _behaviour(tokenizer)
     except FatalError:
         return False
 
