@@ -11,7 +11,7 @@ from drawbar.train.rows import find_files
 from drawbar.train.tokenizer import load_tokenizer
 from tests.ranks import run_ranks
 from tests.train.jobs import one_rank
-from tests.train.support import chat, train_spec, written
+from tests.train.support import chat, fatal, train_spec, written
 
 STAGES = {"gather_sources": True, "join": False, "build_learner": True, "write_output": True}
 
@@ -53,5 +53,6 @@ def test_so_is_each_batch_of_tokens_though_another_node_has_taken_the_draft_away
 
 
 def test_so_are_conversations_that_are_left_out(tmp_path):
-    rows = [conversation_of(chat("long " * 9, "Hello"), "here"), conversation_of(chat("a", "b"), "here")]
-    assert beats_of(lambda: next(write_conversations(tmp_path, rows, load_tokenizer(None), 32))) > 0
+    rows = [conversation_of(chat("long " * 9, "Hello"), "here")]
+    kept = write_conversations(tmp_path, rows, load_tokenizer(None), 32)
+    assert beats_of(lambda: fatal("BadData", list, kept)) > 0
