@@ -11,6 +11,7 @@ from tests.train.formats import stored
 from tests.train.support import chat, chat_corpus, corpus_of
 
 ROW = chat("Q", "A")
+COMPLETED = {"prompt": "Q", "completion": "A"}
 TURNS = [{"from": "human", "value": "<image>Q"}, {"from": "gpt", "value": "A"}]
 TEMPLATES = ["PLAIN", "THINKING", "CHANNELS", "OPEN", "TAGGED"]
 
@@ -20,11 +21,18 @@ TEMPLATES = ["PLAIN", "THINKING", "CHANNELS", "OPEN", "TAGGED"]
     [
         (ROW | {"images": ["a.jpg"]}, "only text is trained on, so 'images' is left out"),
         ({"conversations": TURNS, "video": "a.mp4"}, "only text is trained on, so 'video' is left out"),
-        (ROW | {"label": False}, "the answers are learned though 'label' is false"),
+        (ROW | {"label": False}, "the answers are learned though 'label' is false or 0"),
+        (COMPLETED | {"label": 0}, "the answers are learned though 'label' is false or 0"),
+        (COMPLETED | {"kto_tag": "False"}, "the answers are learned though 'kto_tag' is false or 0"),
+        (COMPLETED | {"input": "I"}, "the field 'input' is left out"),
+        (
+            {"instruction": "Q", "input": "I", "output": "A", "context": "C"},
+            "the field 'context' is left out",
+        ),
     ],
 )
 def test_what_training_does_not_heed_is_counted(tmp_path, caplog, row, remark):
-    harmless = ROW | {"images": [], "video": math.nan, "audio": None, "label": 0, "kto_tag": True}
+    harmless = ROW | {"images": [], "video": math.nan, "audio": None, "label": 2, "context": "Q"}
     assert len(chat_corpus(tmp_path, [harmless, row, row]).starts) == 4
     assert caplog.messages == [f"{remark} in 2 of 3 conversations, first at {tmp_path}/chat.jsonl, line 2"]
 

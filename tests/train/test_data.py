@@ -138,6 +138,11 @@ def test_a_bad_parquet_row_or_column_is_named(tmp_path):
     assert fatal("BadData", corpus_of, path, textField="body").startswith(f"{path}, row 301: ")
 
 
+def test_a_parquet_value_that_python_cannot_hold_is_bad_data(tmp_path):
+    path = parquet(tmp_path / "a.parquet", text=pyarrow.array([2**62], pyarrow.timestamp("ms")))
+    assert fatal("BadData", corpus_of, path).startswith(f"{path}: not a readable Parquet file")
+
+
 def test_every_pattern_must_match_a_file(tmp_path):
     good = written(tmp_path / "a.txt", TEXT)
     assert f"{tmp_path}/*.jsonl matches no file" in fatal(

@@ -34,6 +34,9 @@ FORMS = {
     "there with a system column": ({"messages": SHARED, "system": "S"}, [SYSTEM, *ONE]),
     "with its words as roles": ({"conversations": [{"role": "human", "content": "Q"}, answer("A")]}, ONE),
     "in a table of several forms": ({"messages": None, "conversations": SHARED}, ONE),
+    "whose gaps are empty": ({"messages": "", "conversation": [], "prompt": "Q", "completion": "A"}, ONE),
+    "that has no completion": ({"prompt": "", "completion": "", "instruction": "Q", "output": "A"}, ONE),
+    "but a prompt": ({"prompt": "P", "completion": None, "instruction": "Q", "output": "A"}, ONE),
     "with a system column": ({"conversations": SHARED, "system": "S"}, [SYSTEM, *ONE]),
     "that repeats the first message": ({"conversations": [SYSTEM, *SHARED], "system": "S"}, [SYSTEM, *ONE]),
     "with calls": (
@@ -54,6 +57,10 @@ FORMS = {
     "that is JSON": (
         {"prompt": '[{"role": "user"}]', "completion": json.dumps(ONE)},
         [question('[{"role": "user"}]'), answer(json.dumps(ONE))],
+    ),
+    "that is a person's record": (
+        {"prompt": ONE[:1], "completion": '{"role": "user"}'},
+        [question("Q"), answer('{"role": "user"}')],
     ),
     "Alpaca": ({"instruction": "Q", "input": "I", "output": "A"}, [question("Q\n\nI"), answer("A")]),
     "with gaps": ({"instruction": "Q", "input": math.nan, "output": "A", "system": "", "history": None}, ONE),
@@ -95,6 +102,7 @@ def test_a_form_gives_the_tokens_and_the_mask_of_its_messages(tmp_path, form, su
         ({"prompt": repr(ONE[:1]), "completion": "A"}, "prompt must be a list of objects"),
         ({"prompt": ONE[:1], "completion": json.dumps(ONE[1:])[:-3]}, "completion must be a list"),
         ({"prompt": ONE[:1], "completion": json.dumps(ONE[1])}, "completion must be a list"),
+        ({"prompt": ONE[:1], "completion": json.dumps(ONE)}, "completion starts with a question"),
         ({"prompt": ONE, "completion": " goes on"}, "prompt ends with the start of an answer"),
         ({"prompt": "Q", "completion": "A", "label": False}, "label is false, as in preference data"),
         ({"instruction": "Q", "output": "A", "kto_tag": False}, "kto_tag is false"),

@@ -12,12 +12,16 @@ Named = tuple[str, dict[str, Any]]  # a message, and what an error calls it
 _VERDICTS = ("label", "kto_tag")
 _BESIDE = ("tools", "system", "rejected", *_VERDICTS)
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_PROMPT_PARTS = ("input", "context", "system_prompt")
+# Beside `messages`, they are most often what those were made from.
+_HEEDED_PARTS = {"messages": _PROMPT_PARTS, "instruction": ("input",)}
+_OTHERS = (*_BESIDE, *_PROMPT_PARTS)
 SHAPES = (
     Shape(["messages"], _BESIDE, _MEDIA),
-    Shape(["conversations"], _BESIDE, _MEDIA),
-    Shape(["conversation"], _BESIDE, _MEDIA),
-    Shape(["prompt", "completion"], _BESIDE, _MEDIA),
-    Shape(["instruction", "output"], ["input", "history", *_BESIDE], _MEDIA),
+    Shape(["conversations"], _OTHERS, _MEDIA),
+    Shape(["conversation"], _OTHERS, _MEDIA),
+    Shape(["prompt", "completion"], _OTHERS, _MEDIA),
+    Shape(["instruction", "output"], ["history", *_OTHERS], _MEDIA),
 )
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
@@ -52,27 +56,32 @@ def messages_of(row: Row, where: str) -> list[Named]:
 
 
 def ignored(row: Row) -> tuple[str, ...]:
+    """What the row says that training does not heed, though its author likely meant it to."""
     media = [name for name in _MEDIA if name in row and cells.present(row[name])]
+    # A label of 0 may also be the number of a class, so it is not refused.
+    verdicts = [name for name in _VERDICTS if row.get(name) in (0, "0", "false", "False", "FALSE")]
+    extras = [name for name in _PROMPT_PARTS if name in row and cells.present(row[name])]
+    extras = [name for name in extras if name not in _HEEDED_PARTS.get(_first_field(row), ())]
     return (
         *(f"only text is trained on, so {name!r} is left out" for name in media),
-        *(f"the answers are learned though {name!r} is false" for name in _false_verdicts(row)),
+        *(f"the answers are learned though {name!r} is false or 0" for name in verdicts),
+        *(f"the field {name!r} is left out" for name in extras),
     )
-
-
-def _false_verdicts(row: Row) -> list[str]:
-    return [name for name in _VERDICTS if row.get(name) is False]
 
 
 def _first_field(row: Row) -> str:
     """A table that joins several data sets has the columns of all, and fills those of one in each row."""
-    for shape in SHAPES:
-        if shape.fits(row) and cells.present(row[shape.required[0]]) is not None:
-            return shape.required[0]
-    return next((shape.required[0] for shape in SHAPES if shape.fits(row)), "messages")
+    fitting = (shape.required for shape in SHAPES if shape.fits(row))
+    unanswered = []
+    for fields in fitting:
+        if cells.present(row[fields[-1]]):
+            return fields[0]
+        unanswered.append(fields[0])
+    return max(unanswered, key=lambda name: bool(cells.present(row[name])), default="messages")
 
 
 def _refuse_preferences(row: Row, where: str) -> None:
-    marks = [f"{name} is false" for name in _false_verdicts(row)]
+    marks = [f"{name} is false" for name in _VERDICTS if row.get(name) is False]
     if cells.present(row.get("rejected")):
         marks.append("it has a rejected answer")
     if marks:
@@ -120,7 +129,7 @@ def _with_role(message: dict[str, Any], where: str, name: str) -> Named:
 
 def _completed(row: Row, where: str) -> list[Named]:
     prompt, completion = row["prompt"], row["completion"]
-    if not _holds_messages(prompt) or (isinstance(prompt, str) and not _HAS_CONTENT.search(prompt)):
+    if not _holds_messages(prompt):
         # This completion is never taken for messages in JSON text: writing JSON may be the task.
         asked, is_listed = [_said("user", prompt, where, "prompt")], isinstance(completion, list)
     else:
@@ -128,13 +137,18 @@ def _completed(row: Row, where: str) -> list[Named]:
         if asked and asked[-1][1].get("role") == "assistant":
             raise bad_data(where, "prompt ends with the start of an answer: move it into completion")
         is_listed = _holds_messages(completion)
-    if is_listed:
-        return [*asked, *_listed(completion, where, "completion")]
-    return [*asked, _said("assistant", completion, where, "completion")]
+    if not is_listed:
+        return [*asked, _said("assistant", completion, where, "completion")]
+    answered = _listed(completion, where, "completion")
+    if answered and answered[0][1].get("role") == "user":
+        raise bad_data(where, "completion starts with a question: give the whole row as messages")
+    return [*asked, *answered]
 
 
 def _holds_messages(value: Any) -> bool:
-    return bool(_MESSAGES_AS_TEXT.match(value)) if isinstance(value, str) else isinstance(value, list)
+    if isinstance(value, str):
+        return bool(_MESSAGES_AS_TEXT.match(value) and _HAS_CONTENT.search(value))
+    return isinstance(value, list)
 
 
 def _unlearned(message: dict[str, Any]) -> dict[str, Any]:

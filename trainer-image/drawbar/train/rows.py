@@ -170,7 +170,7 @@ def _parquet_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Ro
             batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield f"{path}, row {number}", row | unread
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         raise bad_data(path, f"not a readable Parquet file ({error})") from None
 
 
