@@ -93,7 +93,7 @@ def test_extra_tokens_under_both_names_are_listed_once_under_the_older(source, t
     assert "extra_special_tokens" not in settings
 
 
-@pytest.mark.parametrize("style", ["bytes", "metaspace"])
+@pytest.mark.parametrize("style", ["bytes", "metaspace", "bytelevel"])
 def test_such_a_result_is_tuned_further_on_the_tokens_that_it_was_trained_on(tmp_path, style, caplog):
     source = None if style == "bytes" else save_tokenizer(tmp_path / "source", style)
     result_of(source, tmp_path / "first", "qwen2")
@@ -102,10 +102,3 @@ def test_such_a_result_is_tuned_further_on_the_tokens_that_it_was_trained_on(tmp
     result_of(tmp_path / "first", tmp_path / "second", "qwen2")
     assert tokens(tmp_path / "second") == tokens(source)
     assert "AutoTokenizer will not" in caplog.text
-
-
-def test_a_class_is_kept_where_only_its_settings_differ_from_the_file(source):
-    edit(source, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
-    tokenizer = load_tokenizer(source)
-    assert type(tokenizer) is transformers.GPT2Tokenizer
-    assert tokenizer.tokenize("the")[0].startswith("Ġ")

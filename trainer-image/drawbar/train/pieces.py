@@ -50,7 +50,7 @@ def read_model(folder: Path) -> Any:
 def converted(loaded: Any, folder: Path) -> Any:
     """What AutoTokenizer `loaded`, as a class that gives SentencePiece's own tokens."""
     # Other classes may differ from SentencePiece on purpose, as by moving the tokens' numbers.
-    if type(loaded).__name__ not in (_GENERAL.__name__, *_DEFAULTS) and not _lacks_merges(loaded, folder):
+    if type(loaded).__name__ not in (_GENERAL.__name__, *_DEFAULTS) and not _is_bytewise(loaded):
         return loaded
     given = get_tokenizer_config(folder, local_files_only=True)
     special = type(loaded) if type(loaded).__name__ in _DEFAULTS else transformers.LlamaTokenizer
@@ -68,10 +68,9 @@ def converted(loaded: Any, folder: Path) -> Any:
     )
 
 
-def _lacks_merges(loaded: Any, folder: Path) -> bool:
-    """Beside a Qwen config, AutoTokenizer gives the pieces to a class that is meant for other files."""
-    bytewise = isinstance(loaded.backend_tokenizer.decoder, tokenizers.decoders.ByteLevel)
-    return bytewise and not (folder / "merges.txt").exists()
+def _is_bytewise(loaded: Any) -> bool:
+    """Beside a Qwen config, AutoTokenizer gives the pieces to such a class, which drops every space."""
+    return isinstance(loaded.backend_tokenizer.decoder, tokenizers.decoders.ByteLevel)
 
 
 def _agrees(tokenizer: Any, model: Any, no_prefix: bool) -> bool:

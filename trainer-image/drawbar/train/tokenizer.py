@@ -10,9 +10,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from drawbar import FatalError
 from drawbar.train import pieces
 from drawbar.train.faults import is_the_machines
+from drawbar.train.own_rules import with_own_rules
 
 _END = "\0"
-_PLAIN_WORDS = "from the first word to the last"
 _BYTES_CHAT_TEMPLATE = (
     "{% if tools %}tools: {{ tools | tojson }}{{ eos_token }}{% endif %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}"
@@ -49,24 +49,8 @@ def _usable(load: Callable[[Path], Any], folder: Path) -> Any:
 
 
 def _from_files(folder: Path) -> Any:
-    tokenizer = _automatic(folder)
-    if pieces.needs_converting(folder):
-        return pieces.converted(tokenizer, folder)
-    if _contradicts(tokenizer, folder / "tokenizer.json"):
-        return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
-    return tokenizer
-
-
-def _contradicts(tokenizer: Any, file: Path) -> bool:
-    """A class applies its own rules to the file's vocabulary, and loses text if that is of another kind."""
-    if type(tokenizer) is PreTrainedTokenizerFast or not file.exists():
-        return False
-    written = tokenizers.Tokenizer.from_file(str(file))
-    written.no_padding()
-    written.no_truncation()
-    # The settings may add or drop a space before the first word.
-    last = written.encode(_PLAIN_WORDS, add_special_tokens=False).ids[-4:]
-    return bool(tokenizer.encode(_PLAIN_WORDS, add_special_tokens=False)[-4:] != last)
+    corrected = pieces.converted if pieces.needs_converting(folder) else with_own_rules
+    return corrected(_automatic(folder), folder)
 
 
 def _automatic(folder: Path) -> Any:
