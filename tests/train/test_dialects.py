@@ -62,6 +62,10 @@ FORMS = {
         {"prompt": ONE[:1], "completion": '{"role": "user"}'},
         [question("Q"), answer('{"role": "user"}')],
     ),
+    "that is a call, as text": (
+        {"prompt": ONE[:1], "completion": json.dumps([{"role": "assistant", "tool_calls": [CALL]}])},
+        CALLING[:2],
+    ),
     "Alpaca": ({"instruction": "Q", "input": "I", "output": "A"}, [question("Q\n\nI"), answer("A")]),
     "with gaps": ({"instruction": "Q", "input": math.nan, "output": "A", "system": "", "history": None}, ONE),
     "with an input alone": ({"instruction": "", "input": "Q", "output": "A"}, ONE),
@@ -103,6 +107,7 @@ def test_a_form_gives_the_tokens_and_the_mask_of_its_messages(tmp_path, form, su
         ({"prompt": ONE[:1], "completion": json.dumps(ONE[1:])[:-3]}, "completion must be a list"),
         ({"prompt": ONE[:1], "completion": json.dumps(ONE[1])}, "completion must be a list"),
         ({"prompt": ONE[:1], "completion": json.dumps(ONE)}, "completion starts with a question"),
+        ({"prompt": ONE[:1], "completion": '[{"role": "assistant", "cont'}, "completion must be a list"),
         ({"prompt": ONE, "completion": " goes on"}, "prompt ends with the start of an answer"),
         ({"prompt": "Q", "completion": "A", "label": False}, "label is false, as in preference data"),
         ({"instruction": "Q", "output": "A", "kto_tag": False}, "kto_tag is false"),

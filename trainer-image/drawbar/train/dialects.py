@@ -30,7 +30,8 @@ _ROLES = {role: role for role in USUAL_ROLES} | _SHAREGPT_ROLES
 _MESSAGES_AS_TEXT = re.compile(
     rf"""\s*(\[\s*)?\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.DOTALL
 )
-_HAS_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")  # a record of a person has a role too
+# A record of a person has a role too, but neither of these.
+_WORDS_OR_ANSWER = re.compile(r"""["'](content|value)["']\s*:|:\s*["'](assistant|gpt|function_call)["']""")
 
 
 def messages_of(row: Row, where: str) -> list[Named]:
@@ -147,7 +148,7 @@ def _completed(row: Row, where: str) -> list[Named]:
 
 def _holds_messages(value: Any) -> bool:
     if isinstance(value, str):
-        return bool(_MESSAGES_AS_TEXT.match(value) and _HAS_CONTENT.search(value))
+        return bool(_MESSAGES_AS_TEXT.match(value) and _WORDS_OR_ANSWER.search(value))
     return isinstance(value, list)
 
 

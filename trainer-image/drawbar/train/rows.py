@@ -18,6 +18,7 @@ Row = dict[str, Any]
 
 _BLOCK = 1 << 16  # characters
 _AT_ONCE = 1000  # names
+_SPACE = " \t\n\ufeff"
 _ROW_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".arrow"}
 _ARCHIVE_SUFFIXES = {".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip", ".7z", ".tar", ".tgz"}
@@ -118,7 +119,7 @@ def checked_text(value: Any, where: str, name: str) -> str:
 
 
 def _json_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]:
-    start = next((text for block in _blocks(path) if (text := block.lstrip())), "")
+    start = next((text for block in _blocks(path) if (text := block.lstrip(_SPACE))), "")
     for where, row in _array_rows(path) if start.startswith("[") else _line_rows(path):
         _require_a_shape(shapes, row, where)
         yield where, row
