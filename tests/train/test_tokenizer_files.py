@@ -3,7 +3,7 @@ import json
 import pytest
 import transformers
 
-from drawbar.train.tokenizer import load_tokenizer
+from drawbar.train.tokenizer import load_as_others_will, load_tokenizer
 from drawbar.train.tokenizer_files import write_tokenizer
 from tests.train.support import PROSE, save_tokenizer, written
 
@@ -25,6 +25,11 @@ def edit(folder, **changes):
 
 
 def tokens(folder):
+    """As other programs get them: a job's own loading would hide a result that they misread."""
+    return load_as_others_will(folder).encode(PROSE) if folder else trained_on(None)
+
+
+def trained_on(folder):
     return load_tokenizer(folder).encode(PROSE)
 
 
@@ -57,7 +62,7 @@ def test_files_that_would_give_other_tokens_beside_this_model_are_not_kept(sourc
 
 def test_the_log_says_how_to_load_a_tokenizer_that_the_models_type_overrules(tmp_path, caplog):
     result_of(None, tmp_path, "qwen2")
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode("Hi") != list(b"Hi")
+    assert tokens(tmp_path) != tokens(None)
     assert "with PreTrainedTokenizerFast.from_pretrained" in caplog.text
     assert transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(PROSE) == tokens(None)
 
@@ -83,7 +88,7 @@ def test_files_that_now_load_as_another_tokenizer_or_none_are_not_kept(source, t
     edit(source, **change)
     transformers.AutoConfig.for_model("llama").save_pretrained(tmp_path / "out")
     write_tokenizer(tokenizer, source, tmp_path / "out")
-    assert load_tokenizer(tmp_path / "out").eos_token == "<|end|>"
+    assert load_as_others_will(tmp_path / "out").eos_token == "<|end|>"
 
 
 def test_extra_tokens_under_both_names_are_listed_once_under_the_older(source, tmp_path):
@@ -97,8 +102,8 @@ def test_extra_tokens_under_both_names_are_listed_once_under_the_older(source, t
 def test_such_a_result_is_tuned_further_on_the_tokens_that_it_was_trained_on(tmp_path, style, caplog):
     source = None if style == "bytes" else save_tokenizer(tmp_path / "source", style)
     result_of(source, tmp_path / "first", "qwen2")
-    assert tokens(tmp_path / "first") == tokens(source)
+    assert trained_on(tmp_path / "first") == trained_on(source)
     caplog.clear()
     result_of(tmp_path / "first", tmp_path / "second", "qwen2")
-    assert tokens(tmp_path / "second") == tokens(source)
+    assert trained_on(tmp_path / "second") == trained_on(source)
     assert "AutoTokenizer will not" in caplog.text
