@@ -19,6 +19,10 @@ class BrokenArray(ValueError):
         self.place, self.problem = place, problem
 
 
+def starts_an_array(blocks: Iterator[str]) -> bool:
+    return _Text(blocks).next_character() == "["
+
+
 def array_objects(blocks: Iterator[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of one array, or of several that follow each other, each with its line and number."""
     text, number = _Text(blocks), 0

@@ -1,7 +1,7 @@
 """Finds the messages in a row of chat data, in each of the forms that data sets are published in."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from drawbar.train import cells
@@ -58,16 +58,19 @@ def messages_of(row: Row, where: str) -> list[Named]:
 
 def ignored(row: Row) -> tuple[str, ...]:
     """What the row says that training does not heed, though its author likely meant it to."""
-    media = [name for name in _MEDIA if name in row and cells.present(row[name])]
     # A label of 0 may also be the number of a class, so it is not refused.
     verdicts = [name for name in _VERDICTS if row.get(name) in (0, "0", "false", "False", "FALSE")]
-    extras = [name for name in _PROMPT_PARTS if name in row and cells.present(row[name])]
-    extras = [name for name in extras if name not in _HEEDED_PARTS.get(_first_field(row), ())]
+    parts = _filled(row, _PROMPT_PARTS)
+    heeded = _HEEDED_PARTS.get(_first_field(row), ()) if parts else ()
     return (
-        *(f"only text is trained on, so {name!r} is left out" for name in media),
+        *(f"only text is trained on, so {name!r} is left out" for name in _filled(row, _MEDIA)),
         *(f"the answers are learned though {name!r} is false or 0" for name in verdicts),
-        *(f"the field {name!r} is left out" for name in extras),
+        *(f"the field {name!r} is left out" for name in parts if name not in heeded),
     )
+
+
+def _filled(row: Row, names: Sequence[str]) -> list[str]:
+    return [name for name in names if name in row and cells.present(row[name])]
 
 
 def _first_field(row: Row) -> str:

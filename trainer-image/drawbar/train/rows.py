@@ -12,13 +12,12 @@ from typing import Any, Literal, NamedTuple, TextIO
 
 from drawbar import FatalError, lookups
 from drawbar.signs import getting_on
-from drawbar.train.arrays import BrokenArray, array_objects
+from drawbar.train.arrays import BrokenArray, array_objects, starts_an_array
 
 Row = dict[str, Any]
 
 _BLOCK = 1 << 16  # characters
 _AT_ONCE = 1000  # names
-_SPACE = " \t\n\ufeff"
 _ROW_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".arrow"}
 _ARCHIVE_SUFFIXES = {".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip", ".7z", ".tar", ".tgz"}
@@ -119,8 +118,7 @@ def checked_text(value: Any, where: str, name: str) -> str:
 
 
 def _json_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]:
-    start = next((text for block in _blocks(path) if (text := block.lstrip(_SPACE))), "")
-    for where, row in _array_rows(path) if start.startswith("[") else _line_rows(path):
+    for where, row in _array_rows(path) if starts_an_array(_blocks(path)) else _line_rows(path):
         _require_a_shape(shapes, row, where)
         yield where, row
 
