@@ -140,7 +140,13 @@ def test_a_bad_parquet_row_or_column_is_named(tmp_path):
 
 def test_a_parquet_value_that_python_cannot_hold_is_bad_data(tmp_path):
     path = parquet(tmp_path / "a.parquet", text=pyarrow.array([2**62], pyarrow.timestamp("ms")))
-    assert fatal("BadData", corpus_of, path).startswith(f"{path}: not a readable Parquet file")
+    assert fatal("BadData", corpus_of, path).startswith(f"{path}, row 1: 'text' cannot be read (")
+
+
+def test_a_parquet_row_that_is_not_utf_8_is_named(tmp_path):
+    texts = pyarrow.array([b"x"] * 300 + [b"caf\xe9"]).view(pyarrow.string())
+    path = parquet(tmp_path / "a.parquet", text=texts)
+    assert fatal("BadData", corpus_of, path).startswith(f"{path}, row 301: 'text' cannot be read ('utf-8'")
 
 
 def test_every_pattern_must_match_a_file(tmp_path):

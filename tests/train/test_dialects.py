@@ -3,6 +3,8 @@
 import json
 import math
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from tests.train.chats import TOOL, answer, question
@@ -129,3 +131,39 @@ def test_a_row_of_no_form_is_told_of_them_all(tmp_path, suffix):
         "no field 'messages'; the fields are 'prompt', 'response'. Also read: 'conversations', "
         "'conversation', 'prompt' with 'completion', 'instruction' with 'output'"
     )
+
+
+UNREADABLE = {
+    "a time out of range": pyarrow.array([2**62], pyarrow.timestamp("ms")),
+    "not UTF-8": pyarrow.array([b"caf\xe9"]).view(pyarrow.string()),
+}
+
+
+def table_with(path, row, column, kind):
+    table = pyarrow.Table.from_pylist([{name: each for name, each in row.items() if name != column}])
+    pyarrow.parquet.write_table(table.append_column(column, UNREADABLE[kind]), path)
+    return path
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+@pytest.mark.parametrize("column", ["system", "label", "rejected", "conversations", "completion"])
+def test_beside_messages_an_unused_column_may_hold_anything(tmp_path, column, kind):
+    given = table_with(tmp_path / "a.parquet", {"messages": ONE, "prompt": "P"}, column, kind)
+    plain = stored(tmp_path / "plain.jsonl", [{"messages": ONE}])
+    assert corpus_of(given, format="Chat").tokens.tolist() == corpus_of(plain, format="Chat").tokens.tolist()
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"id": 1}, "messages"),
+        ({"messages": ONE}, "tools"),
+        ({"messages": SHARED}, "system"),
+        ({"prompt": "Q"}, "completion"),
+        ({"instruction": "Q", "output": "A"}, "history"),
+    ],
+)
+def test_a_used_value_that_cannot_be_read_is_named(tmp_path, row, column, kind):
+    path = table_with(tmp_path / "a.parquet", row, column, kind)
+    assert f"{path}, row 1: {column!r} cannot be read (" in fatal("BadData", corpus_of, path, format="Chat")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from drawbar.train import cells
-from drawbar.train.rows import Row, Shape, bad_data, checked_text
+from drawbar.train.rows import Row, Shape, bad_data, checked_text, require_readable
 
 Named = tuple[str, dict[str, Any]]  # a message, and what an error calls it
 
@@ -36,10 +36,13 @@ _WORDS_OR_ANSWER = re.compile(r"""["'](content|value)["']\s*:|:\s*["'](assistant
 
 def messages_of(row: Row, where: str) -> list[Named]:
     field = _first_field(row)
+    require_readable(row, (field, "tools"), where)
     if field == "messages":
         listed = _objects(row.get(field), where, field)
         if all(_has_role(message) for _, message in listed):
             return listed  # in the usual form, the fields beside it may mean anything
+    shape = next(shape for shape in SHAPES if shape.required[0] == field)
+    require_readable(row, (*shape.required, *shape.optional), where)
     _refuse_preferences(row, where)
     if field == "prompt":
         messages = _completed(row, where)

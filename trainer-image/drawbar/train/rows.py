@@ -6,7 +6,8 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO
 
@@ -34,6 +35,13 @@ class Shape(NamedTuple):
 
     def fits(self, present: Collection[str]) -> bool:
         return all(map(present.__contains__, self.required))
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a table's value that Python cannot hold, which is a fault only in a field that is used."""
+
+    cause: str
 
 
 def bad_data(where: str | Path, problem: str) -> FatalError:
@@ -93,11 +101,16 @@ def text_blocks(path: Path) -> Iterator[str]:
 
 def read_rows(path: Path, field: str, optional: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
     """Where each row of a JSON or Parquet file is, and at least those of its fields that are named."""
-    return read_shaped_rows(path, [Shape([field], optional)])
+    for where, row in read_shaped_rows(path, [Shape([field], optional)]):
+        require_readable(row, (field, *optional), where)
+        yield where, row
 
 
 def read_shaped_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Row]]:
-    """Like `read_rows`, for rows that may have any of several shapes. The first is the usual one."""
+    """Like `read_rows`, for rows that may have any of several shapes. The first is the usual one.
+
+    Call `require_readable` on the fields that turn out to matter.
+    """
     with _reading(path):
         yield from (_parquet_rows if kind_of(path) == "parquet" else _json_rows)(path, shapes)
 
@@ -105,6 +118,12 @@ def read_shaped_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str,
 def field_values(path: Path, field: str) -> Iterator[tuple[str, Any]]:
     """Where each row is, and what it holds in `field`."""
     return ((where, row[field]) for where, row in read_rows(path, field))
+
+
+def require_readable(row: Row, fields: Iterable[str], where: str) -> None:
+    for field in fields:
+        if isinstance(value := row.get(field), Unreadable):
+            raise bad_data(where, f"{field!r} cannot be read ({value.cause})")
 
 
 def checked_text(value: Any, where: str, name: str) -> str:
@@ -167,10 +186,24 @@ def _parquet_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Ro
             columns = [name for name in dict.fromkeys(names) if name in wanted]
             unread = {name: True for shape in fitting for name in shape.bulky if name in names}
             batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            for number, row in enumerate((row for batch in batches for row in _decoded(batch)), 1):
                 yield f"{path}, row {number}", row | unread
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         raise bad_data(path, f"not a readable Parquet file ({error})") from None
+
+
+def _decoded(batch: Any) -> list[Row]:
+    with contextlib.suppress(ValueError, OverflowError):
+        return list(batch.to_pylist())
+    rows = zip(*(map(_value, column) for column in batch.columns), strict=True)
+    return [dict(zip(batch.schema.names, row, strict=True)) for row in rows]
+
+
+def _value(cell: Any) -> Any:
+    try:
+        return cell.as_py()
+    except (ValueError, OverflowError) as error:
+        return Unreadable(str(error))
 
 
 def _require_a_shape(shapes: Sequence[Shape], present: Collection[str], where: str | Path) -> None:
