@@ -24,6 +24,10 @@ TEMPLATES = ["PLAIN", "THINKING", "CHANNELS", "OPEN", "TAGGED"]
         (ROW | {"label": False}, "the answers are learned though 'label' is false or 0"),
         (COMPLETED | {"label": 0}, "the answers are learned though 'label' is false or 0"),
         (COMPLETED | {"kto_tag": "False"}, "the answers are learned though 'kto_tag' is false or 0"),
+        (
+            {"messages": [chats.question("Q"), chats.answer("AB", train_detail=[{"end_offset": 0}])]},
+            "an answer is learned whole or not at all, so 'train_detail' is left out",
+        ),
         (COMPLETED | {"input": "I"}, "the field 'input' is left out"),
         (
             {"instruction": "Q", "input": "I", "output": "A", "context": "C"},

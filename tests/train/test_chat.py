@@ -55,6 +55,27 @@ def test_bytes_has_a_chat_template_and_parquet_holds_conversations(tmp_path):
     assert corpus.tokens[corpus.learned].tobytes() == b"Hej\0"
 
 
+@pytest.mark.parametrize(
+    ("marks", "learned"),
+    [
+        ({"train": False}, b"B\0"),
+        ({"training": "False"}, b"B\0"),
+        ({"loss": False}, b"B\0"),
+        ({"train": 0, "weight": 1}, b"B\0"),
+        ({"train": True, "weight": 0}, b"B\0"),
+        ({"train": True}, b"A\0B\0"),
+        ({"train": None, "training": "", "loss": 0.3}, b"A\0B\0"),
+    ],
+    ids=str,
+)
+def test_an_answer_that_is_switched_off_is_only_context(tmp_path, marks, learned):
+    row = chat("P", "A", "Q", "B")
+    row["messages"][1] |= marks
+    corpus = chat_corpus(tmp_path, [row])
+    assert corpus.tokens.tobytes() == b"user: P\0assistant: A\0user: Q\0assistant: B\0"
+    assert corpus.tokens[corpus.learned].tobytes() == learned
+
+
 def test_a_program_can_read_and_encode_one_conversation_at_a_time(tmp_path):
     path = written(tmp_path / "a.jsonl", jsonl([chat("Hi", "Hej")]))
     ((where, messages),) = conversations(path)

@@ -30,6 +30,10 @@ FORMS = {
         {"conversations": [*turns(("user", "P")), {"from": "gpt", "value": "B", "weight": 0.0}, *SHARED]},
         LAST_OF_TWO,
     ),
+    "with Axolotl's switch": (
+        {"conversations": [*turns(("user", "P")), {"from": "gpt", "value": "B", "train": False}, *SHARED]},
+        LAST_OF_TWO,
+    ),
     "as text": ({"conversations": json.dumps(SHARED)}, ONE),
     "with roles": ({"conversation": ONE}, ONE),
     "under messages": ({"messages": SHARED}, ONE),

@@ -12,7 +12,7 @@ import transformers
 from drawbar.checkpoint import read_manifest
 from drawbar.checkpoint.model_files import saved_config
 from drawbar.folder import Owner, claim, committed_steps
-from drawbar.train.loop import train
+from drawbar.train.loop import _data_changed, train
 from drawbar.train.output import publish
 from drawbar.train.sources import gather_sources
 from tests.ranks import run_ranks
@@ -165,13 +165,42 @@ def test_a_loss_that_is_not_finite_stops_the_job_before_it_is_checkpointed(tmp_p
         assert all(each.isfinite().all() for each in safetensors.torch.load(path.read_bytes()).values())
 
 
-def _job_on_own_data(folder):
-    path = written(folder / f"{dist.get_rank()}.txt", f"{dist.get_rank()} " * 99)
-    return one_rank(train_spec(data={"files": [str(path)]}), folder / "job")
+def _text_of(folder, number):
+    return {"files": [str(written(folder / f"{number}.txt", f"{number} " * 99))]}
 
 
-def test_workers_that_see_different_data_are_stopped(tmp_path):
-    assert [error.reason for error in run_ranks(2, _job_on_own_data, tmp_path)] == ["DataDiffers"] * 2
+def _chat_weighing(folder, number):
+    row = chat("P", "A", "Q", "B")
+    row["messages"][1]["weight"] = number
+    return {"files": [str(written(folder / f"{number}.jsonl", jsonl([row] * 20)))], "format": "Chat"}
+
+
+def _job_on_own_data(folder, data):
+    return one_rank(train_spec(data=data(folder, dist.get_rank()), sequenceLength=64), folder / "job")
+
+
+@pytest.mark.parametrize("data", [_text_of, _chat_weighing])
+def test_workers_that_see_different_data_are_stopped(tmp_path, data):
+    assert [error.reason for error in run_ranks(2, _job_on_own_data, tmp_path, data)] == ["DataDiffers"] * 2
+
+
+def _warnings_at_each_start(folder, data):
+    counts = []
+    for steps, number in enumerate([1, 1, 0], start=1):
+        with mock.patch("drawbar.train.loop.log") as log:
+            one_rank(train_spec(data=data(folder, number), steps=steps, sequenceLength=64), folder / "job")
+        counts.append(sum("data is not what it was" in call.args[0] for call in log.warning.call_args_list))
+    return counts
+
+
+@pytest.mark.parametrize("data", [_text_of, _chat_weighing])
+def test_a_resume_on_other_data_is_warned_of(tmp_path, data):
+    assert run_ranks(1, _warnings_at_each_start, tmp_path, data) == [[0, 0, 1]]
+
+
+def test_a_checkpoint_with_no_digest_of_the_mask_is_judged_by_its_tokens():
+    now = {"corpus": 1, "corpus_mask": 2}
+    assert [_data_changed({"corpus": saved}, now) for saved in (1, 3)] == [False, True]
 
 
 @pytest.mark.parametrize("name", ["step-000000004", "set-aside/model", "epoch-000000001"])

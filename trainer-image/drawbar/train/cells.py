@@ -10,6 +10,10 @@ def present(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
+def is_false(value: Any) -> bool:
+    return value in (0, "0", "false", "False", "FALSE")
+
+
 def objects(value: Any) -> list[dict[str, Any]] | None:
     """Tables hold objects of varying shape as JSON text: the whole list, or each of its items."""
     items = parsed(value)

@@ -17,6 +17,8 @@ Tools = list[dict[str, Any]] | None
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 TOO_DEEP = "its lists and objects are nested too deeply"
 _ARGUMENT_FIELDS = ("arguments", "args", "parameters", "input")
+_LEARNING_SWITCHES = ("train", "training", "loss")  # as Axolotl and ms-swift mark an answer
+_DETAIL_IGNORED = "an answer is learned whole or not at all, so 'train_detail' is left out"
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,10 @@ def conversation_of(row: dict[str, Any], where: str) -> Conversation:
     if tools:
         _check_json(tools, where, "the tools")
     wanted = tools and not _lists_them(messages[0], tools)
-    return Conversation(where, messages, tools if wanted else None, lost, dialects.ignored(row))
+    ignored = dialects.ignored(row)
+    if any(each.get("train_detail") for each in messages):
+        ignored += (_DETAIL_IGNORED,)
+    return Conversation(where, messages, tools if wanted else None, lost, ignored)
 
 
 def is_learned(message: Message) -> bool:
@@ -104,11 +109,18 @@ def _message(given: Message, where: str, name: str) -> Message:
             raise bad_data(where, f"{name} has no {field}")
         checked_text(message[field], where, f"{name}.{field}")
     _check_role(message["role"], where, name)
-    if message["role"] == "assistant" and "weight" in message:
-        message["weight"] = cells.parsed(message["weight"])
-        if message["weight"] not in (0, 1):
+    return _weighted(message, where, name) if message["role"] == "assistant" else message
+
+
+def _weighted(answer: Message, where: str, name: str) -> Message:
+    if "weight" in answer:
+        answer["weight"] = cells.parsed(answer["weight"])
+        if answer["weight"] not in (0, 1):
             raise bad_data(where, f"{name}.weight must be the number 0 or 1")
-    return message
+    for switch in _LEARNING_SWITCHES:
+        if switch in answer and cells.is_false(answer[switch]):
+            answer["weight"] = 0
+    return answer
 
 
 def _call(call: dict[str, Any], where: str, name: str) -> dict[str, Any]:

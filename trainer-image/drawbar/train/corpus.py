@@ -1,5 +1,6 @@
 """The corpus as tokens on disk: written once, then mapped into memory by every rank."""
 
+import hashlib
 import json
 import logging
 import sys
@@ -28,7 +29,7 @@ from drawbar_api.train import Data
 
 log = logging.getLogger(__name__)
 
-_VERSIONS = {"Text": 1, "Chat": 2}  # raise one when the same input would give other files
+_VERSIONS = {"Text": 1, "Chat": 3}  # raise one when the same input would give other files
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Corpus:
     # Chat only: which tokens the loss is taken on, and where each conversation starts and the last ends.
     learned: NDArray[np.bool_] | None
     starts: NDArray[np.int64] | None
+    mask_digest: int = 0  # of `learned`
 
 
 def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None, cache: Path) -> Corpus:
@@ -127,4 +129,7 @@ def _write_tokens(folder: Path, chunks: Iterator[ArrayLike], tokenizer: Any) -> 
         "largest_token": largest,
         "special_tokens": special,
     }
+    if (folder / "learned").exists():
+        with (folder / "learned").open("rb") as mask:
+            facts["mask_digest"] = int(hashlib.file_digest(mask, xxhash.xxh32).hexdigest(), 16)
     (folder / "corpus.json").write_text(json.dumps(facts))

@@ -62,7 +62,7 @@ def messages_of(row: Row, where: str) -> list[Named]:
 def ignored(row: Row) -> tuple[str, ...]:
     """What the row says that training does not heed, though its author likely meant it to."""
     # A label of 0 may also be the number of a class, so it is not refused.
-    verdicts = [name for name in _VERDICTS if row.get(name) in (0, "0", "false", "False", "FALSE")]
+    verdicts = [name for name in _VERDICTS if cells.is_false(row.get(name))]
     parts = _filled(row, _PROMPT_PARTS)
     heeded = _HEEDED_PARTS.get(_first_field(row), ()) if parts else ()
     return (

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,15 @@ def train(spec: Train) -> None:
         model = build_skeleton(sources.config)
     join(ranks)  # another worker may still be tokenizing, and torch has its own limit for this wait
     with timed():
-        _check_same_data(ranks, sources.corpus.digest)
+        _check_same_data(ranks, sources.corpus.digest ^ sources.corpus.mask_digest)
         learner = build_learner(model, spec, ranks)
 
-    metadata = sources.description | {"corpus": sources.corpus.digest}
+    digests = {"corpus": sources.corpus.digest, "corpus_mask": sources.corpus.mask_digest}
+    metadata = sources.description | digests
     with drawbar.Run(model=learner.model, optimizer=learner.optimizer, metadata=metadata) as run:
         if run.resumed_from is None:
             _give_first_weights(model, spec, cache)
-        elif ranks.rank == 0 and run.completed and run.restored_metadata.get("corpus") != metadata["corpus"]:
+        elif ranks.rank == 0 and run.completed and _data_changed(run.restored_metadata, digests):
             log.warning("the data is not what it was when the checkpoint was written")
         if run.completed >= spec.steps:  # only the output is left to do
             _validate(run, learner, batches, run.completed)
@@ -66,6 +68,11 @@ def _check_same_data(ranks: Ranks, digest: int) -> None:
         raise FatalError(
             "DataDiffers", "train.data gives the workers different tokens: all must see the same files"
         )
+
+
+def _data_changed(saved: Mapping[str, Any], digests: dict[str, int]) -> bool:
+    # Checkpoints of earlier releases have no digest of the mask.
+    return "corpus" not in saved or any(saved.get(name, now) != now for name, now in digests.items())
 
 
 def _give_first_weights(model: Any, spec: Train, cache: Path) -> None:
