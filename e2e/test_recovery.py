@@ -182,7 +182,12 @@ def test_a_job_with_no_memory_for_a_copy_of_its_state_still_saves(jobs):
         )
         return jobs.start(name, spec)
 
-    for job, waits in ((start("tight", "1900Mi"), True), (start("roomy", "3Gi"), False)):
+    tight, roomy = start("tight", "1900Mi"), start("roomy", "3Gi")
+    for job, waits in ((tight, True), (roomy, False)):
         status = job.wait_phase("Succeeded")
         assert (status["attempt"], status["checkpoint"]["step"]) == (1, 3)
         assert ("Training waits for saves" in job.logs(0)) == waits
+
+    (said,) = wait_for("word of the blocked saves", lambda: tight.events("SavesBlock"))
+    assert "more host memory" in said
+    assert not roomy.events("SavesBlock")

@@ -168,6 +168,7 @@ class Report:
     save_error: str = ""  # of the latest save, if it failed
     failure: Failure | None = None
     version: int = VERSION
+    save_blocked: str = ""  # why the latest save that was meant for the background held up training
 
 
 class WireError(ValueError):

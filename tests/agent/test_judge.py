@@ -146,6 +146,11 @@ def test_a_worker_reports_the_sum_of_its_rates_and_its_slowest_compute():
     assert progress == wire.Progress(4, loss=0.5, tokens_per_second=15, compute_seconds=2, since_step=7)
 
 
+def test_a_worker_reports_that_saves_block_if_any_rank_does():
+    states = [RankState(), RankState(save_blocked="rank 1 needs memory")]
+    assert reports.summarize(states, since_step=0).save_blocked == "rank 1 needs memory"
+
+
 def test_a_report_fits_whatever_its_texts():
     def bloated(kind):
         hints = typing.get_type_hints(kind)
@@ -156,6 +161,7 @@ def test_a_report_fits_whatever_its_texts():
     report = wire.Report(
         activity="🙂" * 10**5,
         save_error="🙂" * 10**5,
+        save_blocked="🙂" * 10**5,
         barrier=wire.BarrierOutcome("id", error="🙂" * 10**5),
         **{name: bloated(kind) for name, kind in parts.items()},
     )

@@ -145,12 +145,14 @@ def through_gds(kvikio, folder, mode):
     pretend_posix_mode_is_gds(patch)
     patch(cuda, "spare_memory", lambda _: 0)
     with Checkpointer(gds=mode) as checkpointer:
-        return blocks(checkpointer, folder, {"pod": 0}), read_manifest(folder).io == "gds"
+        blocked = blocks(checkpointer, folder, {"pod": 0})
+        return blocked, read_manifest(folder).io == "gds", checkpointer.memory_lacking
 
 
 @pytest.mark.parametrize("mode", ["Required", "Preferred"])
 def test_with_no_room_anywhere_only_required_gds_takes_gpu_memory_for_its_buffers(kvikio, tmp_path, mode):
-    assert run_ranks(1, through_gds, kvikio, tmp_path / "c", mode) == [(True, mode == "Required")]
+    lacking = "2.13 GiB more GPU memory" if mode == "Required" else "0.39 GiB more host memory"
+    assert run_ranks(1, through_gds, kvikio, tmp_path / "c", mode) == [(True, mode == "Required", lacking)]
 
 
 def peak_with_no_room(folder):

@@ -173,6 +173,12 @@ def test_a_straggler_is_named_once_left_in_place_and_cleared_when_it_recovers():
     assert (scene.status.condition("Straggler").status, scene.status.message) == ("False", "")
 
 
+def test_a_failed_save_is_said_before_a_straggler_and_a_blocked_one_after():
+    scene = slowed().say(save_blocked="rank 0 needs memory")
+    assert scene.status.message.startswith("worker 1 on n1 computes")
+    assert scene.say(save_error="disk full").status.message == "the last save failed: disk full"
+
+
 def test_a_straggler_is_moved_on_request_but_not_chased_around():
     scene = slowed(replaceStragglers=True).barrier()
     assert (scene.worker(1).node, scene.last.reason, scene.last.lost_steps) == ("n3", "Straggler", 0)

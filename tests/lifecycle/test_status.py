@@ -74,6 +74,18 @@ def test_a_failed_save_is_reported_while_training_goes_on():
     )
 
 
+def test_saves_that_hold_up_training_are_reported_once_and_still_count_as_working():
+    scene = Scene().say(1, save_blocked="rank 1 needs more").steps(2).say(1, save_blocked="rank 1 needs less")
+    saving = scene.status.condition("Checkpointing")
+    assert (saving.status, saving.reason) == ("True", "SavesBlock")
+    assert scene.status.message == "training waits for saves: rank 1 needs less"
+    assert scene.noted("SavesBlock") == ["training waits for saves: rank 1 needs more"]
+
+    assert scene.say(0, save_error="disk full").status.message == "the last save failed: disk full"
+    scene.say(save_error="", save_blocked="").steps(save=True)
+    assert (scene.status.condition("Checkpointing").reason, scene.status.message) == ("Configured", "")
+
+
 def test_a_job_that_saves_nothing_says_so():
     assert "nothing is saved" in Scene(checkpoint=None).status.message
 

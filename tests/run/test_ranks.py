@@ -5,6 +5,7 @@ import random
 import threading
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -146,6 +147,22 @@ def one_rank_cannot_save(root):
 def test_a_save_that_fails_on_one_rank_is_known_to_all_and_training_goes_on(tmp_path):
     assert run_ranks(3, one_rank_cannot_save, tmp_path) == [[False] * 4 + [True] * 2 + [False]] * 3
     assert committed_steps(tmp_path / "team/job") == [2, 6, 7]
+
+
+def short_of_memory_at_first(root):
+    causes, model = [], nn.ParameterList([torch.ones(60 << 20)])
+    with Agent(checkpointing(root, every_steps=1)) as agent, drawbar.Run(model=model) as run:
+        for free in (rank() << 40, 1 << 40):
+            with mock.patch("drawbar.memory.free_by_pool", return_value={f"node {rank()}": free}):
+                run.step()
+            causes.append(agent.state.save_blocked)
+    return causes
+
+
+def test_a_rank_whose_saves_block_tells_its_agent_until_it_has_room(tmp_path):
+    short, roomy = run_ranks(2, short_of_memory_at_first, tmp_path)
+    assert short == ["rank 0 needs 0.38 GiB more host memory for a copy", ""]
+    assert roomy == ["", ""]
 
 
 class Position:

@@ -49,6 +49,7 @@ class RankState:
     stopped: bool = False  # the ranks agreed to stop and their save is over: this one is leaving
     failure: wire.Failure | None = None  # always fatal
     timed: bool = False  # outside a Run, the rank does work that gives signs of life
+    save_blocked: str = ""
 
 
 def address(end: socket.socket) -> str:

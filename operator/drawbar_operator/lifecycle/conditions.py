@@ -37,8 +37,9 @@ def update(draft: Draft) -> None:
     straggler = stragglers.describe(status.straggler) if status.straggler else ""
     if straggler or status.condition("Straggler"):
         _set(draft, "Straggler", bool(straggler), Problem("SlowWorker" if straggler else "Even", straggler))
-    saving = _update_checkpointing(draft)
-    warning = draft.warning or saving or straggler
+    saves, saving = _update_checkpointing(draft)
+    # Saves that only block may do so for the whole job, and must not hide a straggler.
+    warning = draft.warning or (straggler if saves and straggler else saving)
     status.message = printable(why.message or (warning if phase == "Running" else ""))
 
     if last := status.last_interruption:
@@ -52,22 +53,25 @@ def _size(draft: Draft, workers: int) -> str:
     return f"{workers} of {draft.spec.workers.count} workers"
 
 
-def _update_checkpointing(draft: Draft) -> str:
-    """Returns a warning, if there is one."""
+def _update_checkpointing(draft: Draft) -> tuple[bool, str]:
+    """Returns whether saves work, and a warning if there is one."""
     known = draft.status.condition("Checkpointing")
     reports = [report for report in map(draft.report_of, draft.members()) if report]
     if draft.spec.checkpoint is None:
         state = Problem("NotConfigured", "nothing is saved: the job has no spec.checkpoint")
     elif error := next((report.save_error for report in reports if report.save_error), None):
         state = Problem("SaveFailed", f"the last save failed: {error}")
-        if known is None or known.reason != state.reason:
-            draft.note(state.reason, state.message, warning=True)
     elif known and known.reason == "SaveFailed" and not any(report.commit for report in reports):
         state = Problem(known.reason, known.message)
+    elif cause := next((report.save_blocked for report in reports if report.save_blocked), None):
+        state = Problem("SavesBlock", f"training waits for saves: {cause}")
     else:
         state = Problem("Configured", "")
-    _set(draft, "Checkpointing", state.reason == "Configured", state)
-    return state.message
+    if state.reason in ("SaveFailed", "SavesBlock") and (known is None or known.reason != state.reason):
+        draft.note(state.reason, state.message, warning=True)
+    saves = state.reason in ("Configured", "SavesBlock")
+    _set(draft, "Checkpointing", saves, state)
+    return saves, state.message
 
 
 def _set(draft: Draft, kind: str, holds: bool, why: Problem) -> None:

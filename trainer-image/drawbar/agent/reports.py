@@ -12,6 +12,7 @@ _LONGEST = {
     "message": 600,
     "note": 300,
     "save_error": 300,
+    "save_blocked": 100,
     "error": 300,
     "activity": 100,
     "reason": 64,
@@ -31,6 +32,7 @@ def summarize(states: Sequence[RankState], since_step: float) -> wire.Report:
         progress=_progress([state.progress for state in states if state.progress], since_step),
         commit=max(commits, key=lambda commit: commit.step, default=None),
         save_error=next((state.save_error for state in states if state.save_error), ""),
+        save_blocked=next((state.save_blocked for state in states if state.save_blocked), ""),
     )
 
 
@@ -58,7 +60,7 @@ def news(report: wire.Report) -> object:
     )
     return (
         (report.attempt, report.state, report.prepared, report.port, report.terminating),
-        (report.uses_run, report.resumed, report.barrier, report.failure, stepped),
+        (report.uses_run, report.resumed, report.barrier, report.failure, stepped, bool(report.save_blocked)),
     )
 
 

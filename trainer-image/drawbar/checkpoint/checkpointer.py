@@ -56,6 +56,11 @@ class Checkpointer:
         return self._router.meter.total
 
     @property
+    def memory_lacking(self) -> str:
+        """Why this rank's latest `start_save` blocked, such as "0.40 GiB more host memory". Else empty."""
+        return self._router.snapshots.lacking
+
+    @property
     def _peers(self) -> Peers:
         self._met = self._met or Peers.of_all_ranks()
         return self._met

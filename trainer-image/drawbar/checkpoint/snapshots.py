@@ -1,6 +1,7 @@
 """Keeps the memory for a background save's copy of a shard, on the GPU or the host."""
 
 import logging
+import math
 
 import torch
 
@@ -21,23 +22,27 @@ class Snapshots:
 
     def __init__(self, always_allowed: int) -> None:
         self.kept: Buffer | None = None
+        self.lacking = ""  # why the latest request got no buffer, in words
         self._always_allowed = always_allowed
         self._has_warned = False
 
     def for_kvikio(self, gpu: torch.device | None, size: int, host_room: int | None) -> Buffer | None:
-        device = gpu or torch.device("cpu")
+        self.lacking, device = "", gpu or torch.device("cpu")
         if self._is_on(device, size):
             return self.kept
-        if gpu is not None and cuda.spare_memory(gpu) < size + _SLACK + _GPU_RESERVE:
-            return None
-        if gpu is None and (shortfall := self._shortfall(size, host_room)):
-            self._warn_once(shortfall)
+        if gpu is None:
+            kind, shortfall = "host", self._shortfall(size, host_room)
+        else:
+            kind, shortfall = "GPU", size + _SLACK + _GPU_RESERVE - cuda.spare_memory(gpu)
+        if shortfall > 0:
+            self.lacking = _in_words(shortfall, kind)
             return None
         return self._on(device, size)
 
     def for_host_io(
         self, gpu: torch.device | None, size: int, host_room: int | None, prefer_gpu: bool
     ) -> Buffer | None:
+        self.lacking = ""
         if gpu is not None and prefer_gpu and self._gpu_has_plenty(gpu, size):
             return self._on(gpu, size)
         if not isinstance(self.kept, HostBuffer) or len(self.kept.tensor) < size:
@@ -47,11 +52,16 @@ class Snapshots:
                 return self.kept
             self.kept = None
             if shortfall:
-                self._warn_once(shortfall)
+                self.lacking = _in_words(shortfall, "host")
                 return None
             self.kept = HostBuffer(size + _SLACK)
         self.kept.pin_for(gpu)
         return self.kept
+
+    def warn_once(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("Training waits for saves: this rank needs %s for a copy", self.lacking)
 
     def _is_on(self, device: torch.device, size: int) -> bool:
         kept = self.kept
@@ -77,10 +87,7 @@ class Snapshots:
         given_up = len(self.kept.tensor) if isinstance(self.kept, HostBuffer) else 0
         return max(0, needed_for_copy(size) - given_up - host_room)
 
-    def _warn_once(self, shortfall: int) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "Training waits for saves: this rank needs %.2f GiB more host memory for a copy",
-                shortfall / 2**30,
-            )
+
+def _in_words(shortfall: int, kind: str) -> str:
+    # Rounded up, so that it is enough and never 0.00.
+    return f"{math.ceil(shortfall * 100 / 2**30) / 100:.2f} GiB more {kind} memory"

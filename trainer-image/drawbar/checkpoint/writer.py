@@ -89,6 +89,7 @@ class ShardWriter:
         """
         image = self._snapshot_buffer(trained, host_room)
         if image is None:
+            self._router.snapshots.warn_once()
             written = self.write()
             copied.set()
             return lambda: written

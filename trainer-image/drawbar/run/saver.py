@@ -70,6 +70,8 @@ class Saver:
         self._idle.clear()
         if background and self._state.save is None:
             future = self.checkpointer.start_save(self._state.whole, written, **options)
+            lacking = self.checkpointer.memory_lacking
+            self._agent.update(save_blocked=lacking and f"rank {self._peers.rank} needs {lacking} for a copy")
         else:
             future = Future()
             try:
