@@ -1,13 +1,15 @@
 """The built-in trainer's cache and data, which other nodes may have changed a moment ago."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Event
 
 import pytest
 
 from drawbar import FatalError
-from drawbar.train.cache import made_once, stamps
+from drawbar.train.cache import kept_beside, made_once, stamps
 from drawbar.train.hub import fetch
+from drawbar.train.parts import made_in_parts, were_begun
 from drawbar.train.rows import find_files
 from tests.nfs.volume import looked_up
 
@@ -96,3 +98,28 @@ def test_data_that_another_node_has_rewritten_is_not_taken_for_the_old(volume):
     (volume.on(1) / "a.txt").write_text("longer")
     ((_, size, _),) = stamps([volume.on(0) / "a.txt"])
     assert size == len("longer")
+
+
+def test_a_node_goes_on_from_the_parts_that_another_finished(volume):
+    groups, made = [[Path(name)] for name in "abc"], []
+
+    def get(node):
+        def make_part(group, part):
+            made.append((node, group[0].name))
+            if made[-1] == (0, "c"):
+                raise MemoryError
+            (part / "file").write_text(group[0].name)
+
+        def make(draft):
+            assert were_begun(draft) == bool(node)
+            looked_up(volume.on(1), ".")
+            assert kept_beside(volume.on(1) / draft.name).exists() == bool(node)
+            with made_in_parts(draft, groups, "making", make_part) as parts:
+                (draft / "file").write_text("".join((part / "file").read_text() for part in parts))
+
+        return made_once(volume.on(node), "thing", 1, "making", make)
+
+    with pytest.raises(MemoryError):
+        get(0)
+    assert (get(1) / "file").read_text() == "abc"
+    assert made == [(0, "a"), (0, "b"), (0, "c"), (1, "c")]

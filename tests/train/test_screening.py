@@ -36,7 +36,9 @@ UNNAMED = {"name": "look", "arguments": {"at": "Rome"}}
 )
 def test_an_odd_last_row_is_refused_before_any_is_tokenized(tmp_path, monkeypatch, template, usual, odd):
     monkeypatch.setattr("drawbar.train.corpus.load_tokenizer", lambda _: tokenizer_with(template))
-    monkeypatch.setattr("drawbar.train.corpus.write_conversations", lambda *_: pytest.fail("it tokenized"))
+    monkeypatch.setattr(
+        "drawbar.train.tokenizing.write_conversations", lambda *_: pytest.fail("it tokenized")
+    )
     rows = [{"messages": usual}] * 40 + [{"messages": odd}]
     assert "chat.jsonl, line 41: " in fatal("BadData", chat_corpus, tmp_path, rows)
 

@@ -3,12 +3,13 @@
 from unittest import mock
 
 from drawbar import link
-from drawbar.train import corpus, loop
+from drawbar.train import loop
 from drawbar.train.cache import stamps
 from drawbar.train.chat import write_conversations
 from drawbar.train.conversations import conversation_of
 from drawbar.train.rows import find_files
 from drawbar.train.tokenizer import load_tokenizer
+from drawbar.train.tokenizing import Tokenizing
 from tests.ranks import run_ranks
 from tests.train.jobs import one_rank
 from tests.train.support import chat, fatal, train_spec, written
@@ -47,9 +48,11 @@ def test_each_file_that_is_listed_or_looked_at_is_a_sign(tmp_path):
     assert beats_of(lambda: stamps(files)) == 50
 
 
-def test_so_is_each_batch_of_tokens_though_another_node_has_taken_the_draft_away(tmp_path):
-    batches = [[1, 2]] * 7
-    assert beats_of(lambda: corpus._write_tokens(tmp_path, iter(batches), load_tokenizer(None))) == 7
+def test_so_is_each_batch_of_tokens_though_another_node_has_taken_the_draft_away(tmp_path, monkeypatch):
+    monkeypatch.setattr("drawbar.train.tokenizing.encode_in_batches", lambda *_: iter([[1, 2]] * 7))
+    tokenizing = Tokenizing(train_spec().data, 16, load_tokenizer(None))
+    assert beats_of(lambda: tokenizing.write_whole([], tmp_path)) == 7
+    assert beats_of(lambda: tokenizing.write_part([], tmp_path)) == 7
 
 
 def test_so_are_conversations_that_are_left_out(tmp_path):

@@ -53,10 +53,15 @@ def made_once(root: Path, kind: str, key: object, doing: str, make: Callable[[Pa
     with watching, _lock(root / f"{folder.name}.lock") as scope:
         if not _is_made(folder):
             # The lock may not reach other nodes, so their drafts are safe to remove only once they have lost.
-            _discard(root.glob(f"{drafts}-{scope}") if scope else ())
+            discard(root.glob(f"{drafts}-{scope}") if scope else ())
             _make_and_publish(folder, _draft_name(folder, scope), make)
-            _discard(root.glob(drafts))
+            discard(root.glob(drafts))
     return folder
+
+
+def kept_beside(folder: Path) -> Path:
+    """For work that outlasts a restart. The same for a folder of the cache and for all its drafts."""
+    return folder.with_suffix(".kept")
 
 
 def _is_made(folder: Path) -> bool:
@@ -83,11 +88,11 @@ def _draft_name(folder: Path, scope: str = "") -> Path:
     return folder.with_suffix(f".draft-{uuid.uuid4().hex}-{scope}")
 
 
-def _discard(drafts: Iterable[Path]) -> None:
-    for draft in list(drafts):
-        # Renamed first, so that what is left of it can never be published.
+def discard(folders: Iterable[Path]) -> None:
+    for folder in list(folders):
+        # Renamed first, so that what is left of it can never be published or used.
         with contextlib.suppress(OSError):
-            shutil.rmtree(draft.rename(_draft_name(draft)))
+            shutil.rmtree(folder.rename(_draft_name(folder)))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Turns conversations into tokens, and marks those that the loss is taken on."""
 
-import logging
 import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from drawbar import alive
 from drawbar.train.answers import Span
-from drawbar.train.cautions import Tally
+from drawbar.train.cautions import Losses
 from drawbar.train.conversations import (
     TOO_DEEP,
     Conversation,
@@ -26,8 +25,6 @@ from drawbar.train.spread import in_parallel
 from drawbar.train.text import in_batches
 
 Messages = list[Message]
-
-log = logging.getLogger(__name__)
 
 _HUGE_BYTES = 1 << 20  # tokenizing takes a few hundred times as much
 
@@ -44,29 +41,31 @@ def write_conversations(
     folder: Path, source: Iterable[Conversation], tokenizer: Any, length: int
 ) -> Iterator[list[int]]:
     """Yields each conversation's tokens, cut to one sequence, and writes the rest of what is known of it."""
-    kept = cut = dropped = end = 0
-    where, omissions = "", Tally()
+    losses = Losses()
+    yield from write_some_conversations(folder, source, tokenizer, length, losses)
+    losses.report(length)
+
+
+def write_some_conversations(
+    folder: Path, source: Iterable[Conversation], tokenizer: Any, length: int, losses: Losses
+) -> Iterator[list[int]]:
+    """For a part of the data, whose `losses` are reported with those of the others."""
+    end = 0
     with (folder / "learned").open("wb") as learned_file, (folder / "starts").open("wb") as starts_file:
         starts_file.write(np.int64(0).tobytes())
         for row in encode_conversations(tokenizer, source):
-            where, ids, learned = row.where, row.ids[: length + 1], row.learned[: length + 1]
-            omissions.add(where, (f"the chat template leaves out {what}" for what in row.omissions))
+            losses.last, ids, learned = row.where, row.ids[: length + 1], row.learned[: length + 1]
+            losses.omissions.add(
+                row.where, (f"the chat template leaves out {what}" for what in row.omissions)
+            )
             if not learned[1:].any():
-                dropped += 1
+                losses.dropped += 1
                 continue
-            kept, cut, end = kept + 1, cut + (len(ids) < len(row.ids)), end + len(ids)
+            losses.cut += len(ids) < len(row.ids)
+            end += len(ids)
             learned_file.write(learned.tobytes())
             starts_file.write(np.int64(end).tobytes())
             yield ids
-    if dropped and not kept:
-        problem = f"like all the rows before it, has no answer to learn within sequenceLength ({length})"
-        raise bad_data(where, problem)
-    if cut or dropped:
-        message = (
-            "sequenceLength %d cuts %d of %d conversations short, and leaves out %d with nothing to learn"
-        )
-        log.warning(message, length, cut, kept + dropped, dropped)
-    omissions.warn()
 
 
 def encode_conversations(tokenizer: Any, source: Iterable[Conversation]) -> Iterator[Encoded]:

@@ -1,6 +1,5 @@
 """The corpus as tokens on disk: written once, then mapped into memory by every rank."""
 
-import hashlib
 import json
 import logging
 import sys
@@ -10,26 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from drawbar import FatalError
 from drawbar.signs import getting_on
-from drawbar.train import pieces
-from drawbar.train.cache import made_once, stamps
-from drawbar.train.chat import write_conversations
+from drawbar.train import parts, pieces
+from drawbar.train.cache import discard, kept_beside, made_once, stamps
 from drawbar.train.conversations import read_conversations
 from drawbar.train.hub import MORE_TEMPLATES
 from drawbar.train.renderer import Renderer
 from drawbar.train.rows import find_files
 from drawbar.train.screening import Screen
-from drawbar.train.text import Document, documents, encode_in_batches
+from drawbar.train.text import documents
 from drawbar.train.tokenizer import load_tokenizer
+from drawbar.train.tokenizing import Tokenizing
 from drawbar_api.train import Data
 
 log = logging.getLogger(__name__)
 
 _VERSIONS = {"Text": 1, "Chat": 3}  # raise one when the same input would give other files
+_DOING = "tokenizing the data"
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,10 @@ class Corpus:
 
 def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None, cache: Path) -> Corpus:
     files = find_files(data.files or [])
-    chat = data.format == "Chat"
+    chat, stamped = data.format == "Chat", stamps(files)
     key = {
         "version": _VERSIONS[data.format],
-        "files": stamps(files) if files else sys.version,
+        "files": stamped or sys.version,
         "tokenizer": tokenizer_folder and stamps(_tokenizer_files(tokenizer_folder)),
         "reading": [data.format, sequence_length if chat else data.text_field],
     }
@@ -60,17 +58,18 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
 
     def write(folder: Path) -> None:
         tokenizer = load_tokenizer(tokenizer_folder)
-        _check(files, data, tokenizer)
-        chunks: Iterator[ArrayLike]
-        if chat:
-            rows = (row for path in files for row in read_conversations(path))
-            chunks = write_conversations(folder, rows, tokenizer, sequence_length)
+        tokenizing = Tokenizing(data, sequence_length, tokenizer)
+        if not parts.were_begun(folder):  # they are begun only once the check has passed
+            _check(files, data, tokenizer)
+        groups = parts.in_groups(files, [size for _, size, _ in stamped])
+        if len(groups) <= 1:
+            tokenizing.write_whole(files, folder)
         else:
-            source = (each for path in files for each in documents(path, data.text_field))
-            chunks = encode_in_batches(tokenizer, source if files else _sample())
-        _write_tokens(folder, chunks, tokenizer)
+            with parts.made_in_parts(folder, groups, _DOING, tokenizing.write_part) as made:
+                tokenizing.join(made, folder)
 
-    folder = made_once(cache, "tokens", key, "tokenizing the data", write)
+    folder = made_once(cache, "tokens", key, _DOING, write)
+    discard([kept_beside(folder)])
     facts = json.loads((folder / "corpus.json").read_text())
     return Corpus(
         folder=folder,
@@ -83,13 +82,6 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
 
 def _tokenizer_files(folder: Path) -> list[Path]:
     return [*sorted(folder.glob("*.*")), *sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
-
-
-def _sample() -> Iterator[Document]:
-    from pydoc_data.topics import topics
-
-    # Some topics repeat others, and a repeat in the held-out part would flatter the validation loss.
-    return ([text] for text in dict.fromkeys(topics.values()))
 
 
 def _check(files: list[Path], data: Data, tokenizer: Any) -> None:
@@ -107,29 +99,3 @@ def _check(files: list[Path], data: Data, tokenizer: Any) -> None:
             log.warning("%s holds no text", path)
     if screen:
         screen.cautions.warn()
-
-
-def _write_tokens(folder: Path, chunks: Iterator[ArrayLike], tokenizer: Any) -> None:
-    vocabulary = max(tokenizer.get_vocab().values()) + 1
-    dtype = np.min_scalar_type(vocabulary - 1)
-    digest, largest = xxhash.xxh32(), 0
-    with (folder / "tokens").open("wb") as file:
-        for ids in getting_on(chunks):
-            array = np.array(ids, dtype)
-            raw, largest = array.tobytes(), int(array.max(initial=largest))
-            digest.update(raw)
-            file.write(raw)
-        if not file.tell():
-            raise FatalError("TooLittleData", "train.data.files: the files hold no text")
-    special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    facts = {
-        "dtype": dtype.name,
-        "digest": digest.intdigest(),
-        "vocabulary": vocabulary,
-        "largest_token": largest,
-        "special_tokens": special,
-    }
-    if (folder / "learned").exists():
-        with (folder / "learned").open("rb") as mask:
-            facts["mask_digest"] = int(hashlib.file_digest(mask, xxhash.xxh32).hexdigest(), 16)
-    (folder / "corpus.json").write_text(json.dumps(facts))

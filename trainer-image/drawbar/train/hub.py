@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from drawbar import FatalError, lookups
-from drawbar.train.cache import made_once
+from drawbar.train.cache import kept_beside, made_once
 from drawbar.train.download import download
 
 # The small files come apart from the weights, so that bad data is found before a long download.
@@ -42,7 +42,7 @@ def fetch(
         os.environ.setdefault("HF_XET_CACHE", str(cache / "xet"))
         wanted = functools.partial(_wanted, patterns)
         try:
-            commit = download(name, revision, wanted, draft, _kept_beside(draft))
+            commit = download(name, revision, wanted, draft, kept_beside(draft))
         except RevisionNotFoundError:
             raise FatalError("ModelNotFound", f"{name} has no revision {revision}{if_no_revision}") from None
         except (RepositoryNotFoundError, HFValidationError):
@@ -54,15 +54,10 @@ def fetch(
         (draft / _COMMIT).write_text(commit)
 
     folder = made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", fill)
-    shutil.rmtree(_kept_beside(folder), ignore_errors=True)
+    shutil.rmtree(kept_beside(folder), ignore_errors=True)
     return folder
 
 
 def _wanted(patterns: list[str], files: list[str]) -> list[str]:
     top = [file for file in files if "/" not in file and any(fnmatch.fnmatch(file, p) for p in patterns)]
     return top + (fnmatch.filter(files, f"{MORE_TEMPLATES}/*.jinja") if "chat_template.jinja" in top else [])
-
-
-def _kept_beside(folder: Path) -> Path:
-    """The same for a folder of the cache and for all its drafts."""
-    return folder.with_suffix(".kept")

@@ -1,0 +1,198 @@
+"""Data in many files is tokenized in parts, which outlast a restart."""
+
+import errno
+import os
+import shutil
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from drawbar.train import parts
+from drawbar.train.tokenizing import Tokenizing
+from tests.ranks import start_process
+from tests.train.chats import answer, question
+from tests.train.support import PROSE, chat, corpus_of, fatal, jsonl, save_tokenizer, written
+
+MIB = 1 << 20
+TOKENS = b"".join(b"%d\n\0" % number for number in range(4))
+THOUGHTFUL = {"messages": [question("Q"), answer("A", reasoning_content="Hm")]}
+CHATS = [
+    [chat("a", "b"), chat("a", "b" * 99)],
+    [chat("a" * 99, "b")],  # nothing of this part is kept
+    [],
+    [THOUGHTFUL, chat("c", "d" * 99), chat("e", "f")],
+    [THOUGHTFUL],
+]
+
+
+@pytest.fixture
+def one_file_a_part(monkeypatch):
+    monkeypatch.setattr(parts, "in_groups", each_alone)
+
+
+def each_alone(files, _):
+    return [[path] for path in files]
+
+
+def texts(folder, count=4):
+    return [written(folder / f"{number}.txt", str(number)) for number in range(count)]
+
+
+def left_in_cache(folder):
+    return sorted(path.suffix for path in (folder / ".cache").iterdir())
+
+
+def at_part(patch, name, happen=lambda part: None):
+    """Returns the names of the files that get tokenized."""
+    tokenized, write_part = [], Tokenizing.write_part
+
+    def watched(self, files, part):
+        tokenized.append(files[0].name)
+        write_part(self, files, part)
+        if files[0].name == name:
+            happen(part)
+
+    patch(Tokenizing, "write_part", watched)
+    return tokenized
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "counts"),
+    [
+        ([], []),
+        ([10_000], [1]),
+        ([100, 100, 55], [3]),
+        ([100, 156, 300, 0, 1], [2, 1, 2]),
+        ([256] * 3000, [3] * 1000),
+    ],
+)
+def test_files_are_grouped_in_order_by_size(mebibytes, counts):
+    files = [Path(str(number)) for number in range(len(mebibytes))]
+    groups = parts.in_groups(files, [size * MIB for size in mebibytes])
+    assert [len(group) for group in groups] == counts
+    assert [path for group in groups for path in group] == files
+
+
+@pytest.mark.parametrize("free", [0, 1 << 40], ids=["a tight volume", "a roomy one"])
+@pytest.mark.parametrize("form", ["Text", "Chat"])
+def test_parts_give_the_same_files_and_warnings_as_one_pass(tmp_path, monkeypatch, caplog, form, free):
+    rows = CHATS if form == "Chat" else [[{"text": PROSE[:size]}] * 2 for size in (900, 0, 40, 5000)]
+    files = [written(tmp_path / f"{number}.jsonl", jsonl(each)) for number, each in enumerate(rows)]
+    tokenizer = save_tokenizer(tmp_path / "tokenizer")  # its tokens take two bytes
+
+    def made():
+        caplog.clear()
+        folder = corpus_of(*files, format=form, tokenizer=tokenizer, length=30).folder
+        assert left_in_cache(tmp_path) == ["", ".lock"]
+        content = {path.name: path.read_bytes() for path in folder.iterdir()}
+        shutil.rmtree(folder)
+        return content, [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+    whole = made()
+    assert len(whole[1]) == (3 if form == "Chat" else 1)
+    monkeypatch.setattr(parts, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr("drawbar.train.tokenizing._BLOCK", 2)
+    tokenized = at_part(monkeypatch.setattr, None)
+    assert made() == whole
+    assert len(tokenized) == 4
+
+
+def _die_in_the_third_part(files):
+    parts.in_groups = each_alone
+    at_part(setattr, "2.txt", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    corpus_of(*files)
+
+
+def test_after_a_kill_the_finished_parts_are_not_even_read(tmp_path, monkeypatch, one_file_a_part):
+    files = texts(tmp_path)
+    start_process(_die_in_the_third_part, files).join()
+    stamp = files[0].stat().st_mtime_ns
+    os.utime(written(files[0], b"\xff"), ns=(stamp, stamp))
+
+    tokenized = at_part(monkeypatch.setattr, None)
+    assert corpus_of(*files).tokens.tobytes() == TOKENS
+    assert tokenized == ["2.txt", "3.txt"]
+    assert left_in_cache(tmp_path) == ["", ".lock"]
+
+
+def test_parts_of_data_that_has_changed_since_are_not_used(tmp_path, one_file_a_part):
+    files = texts(tmp_path)
+    start_process(_die_in_the_third_part, files).join()
+    written(files[0], "new")
+    assert corpus_of(*files).tokens.tobytes().startswith(b"new\n\0")
+
+
+@pytest.mark.parametrize(
+    ("fault", "first_again"),
+    [
+        (MemoryError(), "2.txt"),
+        (OSError(errno.EIO, "Input/output error"), "2.txt"),
+        (OSError(errno.ENOSPC, "No space left on device"), "0.txt"),
+        (OSError(errno.EDQUOT, "Disk quota exceeded"), "0.txt"),
+    ],
+    ids=repr,
+)
+def test_parts_outlast_any_fault_but_a_full_volume(
+    tmp_path, monkeypatch, one_file_a_part, fault, first_again
+):
+    def fail(_):
+        raise fault
+
+    files = texts(tmp_path)
+    with monkeypatch.context() as patches, pytest.raises(type(fault)):
+        at_part(patches.setattr, "2.txt", fail)
+        corpus_of(*files)
+    tokenized = at_part(monkeypatch.setattr, None)
+    corpus_of(*files)
+    assert tokenized[0] == first_again
+
+
+def test_a_bad_last_file_is_found_before_any_part_is_made_at_every_try(
+    tmp_path, monkeypatch, one_file_a_part
+):
+    files, tokenized = (
+        [*texts(tmp_path), written(tmp_path / "z.txt", b"\xff")],
+        at_part(monkeypatch.setattr, None),
+    )
+    for _ in range(2):
+        assert "z.txt, line 1" in fatal("BadData", corpus_of, *files)
+    assert not tokenized
+
+
+def test_data_with_nothing_to_learn_in_any_part_is_refused_and_leaves_nothing(tmp_path, one_file_a_part):
+    rows = [[chat("a" * 99, "b")], [chat("c" * 99, "d")], []]
+    files = [written(tmp_path / f"{number}.jsonl", jsonl(each)) for number, each in enumerate(rows)]
+    assert "1.jsonl, line 1: like all the rows" in fatal("BadData", corpus_of, *files, format="Chat")
+    assert left_in_cache(tmp_path) == [".lock"]
+
+
+@pytest.mark.parametrize(("free", "left"), [(0, [4, 3, 2, 1]), (1 << 40, [4] * 4)])
+def test_parts_go_while_they_are_joined_only_on_a_tight_volume(tmp_path, monkeypatch, free, left):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    (draft := tmp_path / "thing.draft-1").mkdir()
+    groups = each_alone(texts(tmp_path), None)
+    with parts.made_in_parts(draft, groups, "making", lambda _, part: written(part / "file", "x")) as made:
+        assert [len(list(tmp_path.rglob("file"))) for _ in made] == left
+
+
+@pytest.mark.parametrize("when", ["checking", "tokenizing"])
+def test_with_no_locks_a_maker_that_is_overtaken_stops(tmp_path, monkeypatch, one_file_a_part, when):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "not implemented")
+
+    def overtake(*_):
+        if not rivals:
+            rivals.append(None)
+            corpus_of(*files)
+
+    files, rivals = texts(tmp_path), []
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    tokenized = at_part(monkeypatch.setattr, "1.txt", overtake)
+    if when == "checking":
+        monkeypatch.setattr("drawbar.train.corpus._check", overtake)
+    assert corpus_of(*files).tokens.tobytes() == TOKENS
+    assert (tokenized.count("0.txt"), tokenized.count("3.txt")) == (1, 1)
+    assert left_in_cache(tmp_path) == ["", ".lock"]
