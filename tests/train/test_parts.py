@@ -106,7 +106,7 @@ def _die_in_the_third_part(files):
     corpus_of(*files)
 
 
-def test_after_a_kill_the_finished_parts_are_not_even_read(tmp_path, monkeypatch, one_file_a_part):
+def test_after_a_kill_the_finished_parts_are_not_even_read(tmp_path, monkeypatch, caplog, one_file_a_part):
     files = texts(tmp_path)
     start_process(_die_in_the_third_part, files).join()
     stamp = files[0].stat().st_mtime_ns
@@ -115,6 +115,7 @@ def test_after_a_kill_the_finished_parts_are_not_even_read(tmp_path, monkeypatch
     tokenized = at_part(monkeypatch.setattr, None)
     assert corpus_of(*files).tokens.tobytes() == TOKENS
     assert tokenized == ["2.txt", "3.txt"]
+    assert caplog.messages == [f"tokenizing the data, part {number} of 4" for number in (3, 4)]
     assert left_in_cache(tmp_path) == ["", ".lock"]
 
 

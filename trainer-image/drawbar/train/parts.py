@@ -12,6 +12,7 @@ from drawbar.durable import FULL
 from drawbar.train.cache import discard, kept_beside, made_once, size_of
 
 log = logging.getLogger(__name__)
+log.setLevel(logging.INFO)  # elsewhere only rank 0 logs its progress, but any one rank may be the maker
 
 _LEAST_BYTES = 256 << 20  # of a group's files; each group starts its processes anew
 _MOST_GROUPS = 1000
