@@ -148,7 +148,9 @@ def test_a_worker_reports_the_sum_of_its_rates_and_its_slowest_compute():
 
 def test_a_worker_reports_that_saves_block_if_any_rank_does():
     states = [RankState(), RankState(save_blocked="rank 1 needs memory")]
-    assert reports.summarize(states, since_step=0).save_blocked == "rank 1 needs memory"
+    report = reports.summarize(states, since_step=0)
+    assert report.save_blocked == "rank 1 needs memory"
+    assert reports.news(report) != reports.news(wire.Report())
 
 
 def test_a_report_fits_whatever_its_texts():

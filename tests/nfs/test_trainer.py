@@ -9,7 +9,7 @@ import pytest
 from drawbar import FatalError
 from drawbar.train.cache import kept_beside, made_once, stamps
 from drawbar.train.hub import fetch
-from drawbar.train.parts import made_in_parts, were_begun
+from drawbar.train.parts import Group, made_in_parts, were_begun
 from drawbar.train.rows import find_files
 from tests.nfs.volume import looked_up
 
@@ -101,7 +101,10 @@ def test_data_that_another_node_has_rewritten_is_not_taken_for_the_old(volume):
 
 
 def test_a_node_goes_on_from_the_parts_that_another_finished(volume):
-    groups, made = [[Path(name)] for name in "abc"], []
+    groups, made = [Group([Path(name)], 1) for name in "abc"], []
+
+    def join(parts, draft):
+        (draft / "file").write_text("".join((part / "file").read_text() for part in parts))
 
     def get(node):
         def make_part(group, part):
@@ -114,8 +117,7 @@ def test_a_node_goes_on_from_the_parts_that_another_finished(volume):
             assert were_begun(draft) == bool(node)
             looked_up(volume.on(1), ".")
             assert kept_beside(volume.on(1) / draft.name).exists() == bool(node)
-            with made_in_parts(draft, groups, "making", make_part) as parts:
-                (draft / "file").write_text("".join((part / "file").read_text() for part in parts))
+            assert made_in_parts(draft, groups, "making", make_part, join)
 
         return made_once(volume.on(node), "thing", 1, "making", make)
 

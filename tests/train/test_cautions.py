@@ -37,6 +37,7 @@ TEMPLATES = ["PLAIN", "THINKING", "CHANNELS", "OPEN", "TAGGED"]
 )
 def test_what_training_does_not_heed_is_counted(tmp_path, caplog, row, remark):
     harmless = ROW | {"images": [], "video": math.nan, "audio": None, "label": 2, "context": "Q"}
+    harmless["messages"] = [each | {"train_detail": "[]"} for each in ROW["messages"]]
     assert len(chat_corpus(tmp_path, [harmless, row, row]).starts) == 4
     assert caplog.messages == [f"{remark} in 2 of 3 conversations, first at {tmp_path}/chat.jsonl, line 2"]
 

@@ -76,6 +76,13 @@ def test_an_answer_that_is_switched_off_is_only_context(tmp_path, marks, learned
     assert corpus.tokens[corpus.learned].tobytes() == learned
 
 
+def test_rows_with_every_answer_switched_off_are_not_blamed_on_the_length(tmp_path, caplog):
+    off = {"messages": [*chat("Q")["messages"], answer("A", train=False)]}
+    assert len(chat_corpus(tmp_path, [off, chat("Q", "A")]).starts) == 2
+    assert caplog.messages == ["1 of 2 conversations are left out, as all their answers are switched off"]
+    assert fatal("BadData", chat_corpus, tmp_path, [off]).endswith("to learn that is not switched off")
+
+
 def test_a_program_can_read_and_encode_one_conversation_at_a_time(tmp_path):
     path = written(tmp_path / "a.jsonl", jsonl([chat("Hi", "Hej")]))
     ((where, messages),) = conversations(path)

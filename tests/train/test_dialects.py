@@ -166,8 +166,15 @@ def test_beside_messages_an_unused_column_may_hold_anything(tmp_path, column, ki
         ({"messages": SHARED}, "system"),
         ({"prompt": "Q"}, "completion"),
         ({"instruction": "Q", "output": "A"}, "history"),
+        ({"instruction": "Q", "output": "A"}, "input"),
     ],
 )
 def test_a_used_value_that_cannot_be_read_is_named(tmp_path, row, column, kind):
     path = table_with(tmp_path / "a.parquet", row, column, kind)
     assert f"{path}, row 1: {column!r} cannot be read (" in fatal("BadData", corpus_of, path, format="Chat")
+
+
+@pytest.mark.parametrize("column", ["input", "context", "system_prompt"])
+def test_a_column_that_a_form_leaves_out_may_hold_anything(tmp_path, column):
+    path = table_with(tmp_path / "a.parquet", {"prompt": "Q", "completion": "A"}, column, "not UTF-8")
+    assert corpus_of(path, format="Chat").tokens.tobytes() == b"user: Q\0assistant: A\0"

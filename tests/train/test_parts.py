@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -33,7 +34,7 @@ def one_file_a_part(monkeypatch):
 
 
 def each_alone(files, _):
-    return [[path] for path in files]
+    return [parts.Group([path], 1) for path in files]
 
 
 def texts(folder, count=4):
@@ -62,8 +63,11 @@ def at_part(patch, name, happen=lambda part: None):
     ("mebibytes", "counts"),
     [
         ([], []),
-        ([10_000], [1]),
-        ([100, 100, 55], [3]),
+        ([0, 0], []),
+        ([10_000], []),
+        ([100, 100, 55], []),
+        ([3000, 1000], []),
+        ([300, 300], [1, 1]),
         ([100, 156, 300, 0, 1], [2, 1, 2]),
         ([256] * 3000, [3] * 1000),
     ],
@@ -71,14 +75,25 @@ def at_part(patch, name, happen=lambda part: None):
 def test_files_are_grouped_in_order_by_size(mebibytes, counts):
     files = [Path(str(number)) for number in range(len(mebibytes))]
     groups = parts.in_groups(files, [size * MIB for size in mebibytes])
-    assert [len(group) for group in groups] == counts
-    assert [path for group in groups for path in group] == files
+    assert [len(group.files) for group in groups] == counts
+    assert [path for group in groups for path in group.files] == files[: sum(counts)]
 
 
-@pytest.mark.parametrize("free", [0, 1 << 40], ids=["a tight volume", "a roomy one"])
+def full_while_joining(patch):
+    write = Tokenizing._write
+
+    def once(self, folder, chunks):
+        write(self, folder, chunks)
+        patch(Tokenizing, "_write", write)
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    patch(Tokenizing, "_write", once)
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["with room", "over a quota at the end"])
 @pytest.mark.parametrize("form", ["Text", "Chat"])
-def test_parts_give_the_same_files_and_warnings_as_one_pass(tmp_path, monkeypatch, caplog, form, free):
-    rows = CHATS if form == "Chat" else [[{"text": PROSE[:size]}] * 2 for size in (900, 0, 40, 5000)]
+def test_parts_give_the_same_files_and_warnings_as_one_pass(tmp_path, monkeypatch, caplog, form, full):
+    rows = CHATS if form == "Chat" else [[{"text": PROSE[:size]}] * 2 for size in (900, 0, 40, 1000)]
     files = [written(tmp_path / f"{number}.jsonl", jsonl(each)) for number, each in enumerate(rows)]
     tokenizer = save_tokenizer(tmp_path / "tokenizer")  # its tokens take two bytes
 
@@ -88,16 +103,18 @@ def test_parts_give_the_same_files_and_warnings_as_one_pass(tmp_path, monkeypatc
         assert left_in_cache(tmp_path) == ["", ".lock"]
         content = {path.name: path.read_bytes() for path in folder.iterdir()}
         shutil.rmtree(folder)
-        return content, [record.message for record in caplog.records if record.levelname == "WARNING"]
+        return content, {each.message for each in caplog.records if each.name != parts.__name__}
 
     whole = made()
     assert len(whole[1]) == (3 if form == "Chat" else 1)
     monkeypatch.setattr(parts, "_LEAST_BYTES", 1)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    if full:
+        full_while_joining(monkeypatch.setattr)
     monkeypatch.setattr("drawbar.train.tokenizing._BLOCK", 2)
     tokenized = at_part(monkeypatch.setattr, None)
     assert made() == whole
     assert len(tokenized) == 4
+    assert ("in one pass, as its parts cannot be kept: Disk quota" in caplog.text) == full
 
 
 def _die_in_the_third_part(files):
@@ -126,29 +143,41 @@ def test_parts_of_data_that_has_changed_since_are_not_used(tmp_path, one_file_a_
     assert corpus_of(*files).tokens.tobytes().startswith(b"new\n\0")
 
 
-@pytest.mark.parametrize(
-    ("fault", "first_again"),
-    [
-        (MemoryError(), "2.txt"),
-        (OSError(errno.EIO, "Input/output error"), "2.txt"),
-        (OSError(errno.ENOSPC, "No space left on device"), "0.txt"),
-        (OSError(errno.EDQUOT, "Disk quota exceeded"), "0.txt"),
-    ],
-    ids=repr,
-)
-def test_parts_outlast_any_fault_but_a_full_volume(
-    tmp_path, monkeypatch, one_file_a_part, fault, first_again
-):
+def failing(fault):
     def fail(_):
         raise fault
 
+    return fail
+
+
+@pytest.mark.parametrize("fault", [MemoryError(), OSError(errno.EIO, "Input/output error")], ids=repr)
+def test_parts_outlast_a_fault_that_may_pass(tmp_path, monkeypatch, one_file_a_part, fault):
     files = texts(tmp_path)
     with monkeypatch.context() as patches, pytest.raises(type(fault)):
-        at_part(patches.setattr, "2.txt", fail)
+        at_part(patches.setattr, "2.txt", failing(fault))
         corpus_of(*files)
     tokenized = at_part(monkeypatch.setattr, None)
-    corpus_of(*files)
-    assert tokenized[0] == first_again
+    assert corpus_of(*files).tokens.tobytes() == TOKENS
+    assert tokenized == ["2.txt", "3.txt"]
+
+
+@pytest.mark.parametrize(
+    "happen",
+    [
+        pytest.param(failing(OSError(errno.ENOSPC, "No space left on device")), id="a full volume"),
+        pytest.param(failing(OSError(errno.EACCES, "Permission denied")), id="another user's folder"),
+        pytest.param(lambda part: shutil.rmtree(part.parent), id="another maker gave them up"),
+    ],
+)
+def test_parts_that_cannot_be_kept_make_way_for_one_pass(tmp_path, monkeypatch, one_file_a_part, happen):
+    def with_their_room(*arguments):
+        assert not list(tmp_path.rglob("part-*"))
+        write_whole(*arguments)
+
+    write_whole, tokenized = Tokenizing.write_whole, at_part(monkeypatch.setattr, "2.txt", happen)
+    monkeypatch.setattr(Tokenizing, "write_whole", with_their_room)
+    assert corpus_of(*texts(tmp_path)).tokens.tobytes() == TOKENS
+    assert tokenized == ["0.txt", "1.txt", "2.txt"]
 
 
 def test_a_bad_last_file_is_found_before_any_part_is_made_at_every_try(
@@ -170,13 +199,16 @@ def test_data_with_nothing_to_learn_in_any_part_is_refused_and_leaves_nothing(tm
     assert left_in_cache(tmp_path) == [".lock"]
 
 
-@pytest.mark.parametrize(("free", "left"), [(0, [4, 3, 2, 1]), (1 << 40, [4] * 4)])
-def test_parts_go_while_they_are_joined_only_on_a_tight_volume(tmp_path, monkeypatch, free, left):
+@pytest.mark.parametrize(("free", "begun", "made"), [(770, False, 1), (790, False, 4), (0, True, 4)])
+def test_the_first_part_tells_whether_all_will_fit(tmp_path, monkeypatch, free, begun, made):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     (draft := tmp_path / "thing.draft-1").mkdir()
-    groups = each_alone(texts(tmp_path), None)
-    with parts.made_in_parts(draft, groups, "making", lambda _, part: written(part / "file", "x")) as made:
-        assert [len(list(tmp_path.rglob("file"))) for _ in made] == left
+    if begun:  # the room is then partly taken by parts
+        (tmp_path / "thing.kept").mkdir()
+    make, join = Mock(side_effect=lambda _, part: written(part / "file", "x" * 100)), Mock()
+    joined = parts.made_in_parts(draft, each_alone(texts(tmp_path), None), "making", make, join)
+    assert make.call_count == made
+    assert joined == join.called == (tmp_path / "thing.kept").exists() == (made == 4)
 
 
 @pytest.mark.parametrize("when", ["checking", "tokenizing"])

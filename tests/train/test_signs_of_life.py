@@ -12,7 +12,7 @@ from drawbar.train.tokenizer import load_tokenizer
 from drawbar.train.tokenizing import Tokenizing
 from tests.ranks import run_ranks
 from tests.train.jobs import one_rank
-from tests.train.support import chat, fatal, train_spec, written
+from tests.train.support import chat, fatal, jsonl, train_spec, written
 
 STAGES = {"gather_sources": True, "join": False, "build_learner": True, "write_output": True}
 
@@ -59,3 +59,13 @@ def test_so_are_conversations_that_are_left_out(tmp_path):
     rows = [conversation_of(chat("long " * 9, "Hello"), "here")]
     kept = write_conversations(tmp_path, rows, load_tokenizer(None), 32)
     assert beats_of(lambda: fatal("BadData", list, kept)) > 0
+
+
+def test_so_is_each_block_of_a_mask_that_is_joined_or_hashed(tmp_path, monkeypatch):
+    tokenizing = Tokenizing(
+        train_spec(data={"files": ["a"], "format": "Chat"}).data, 200, load_tokenizer(None)
+    )
+    (part := tmp_path / "part").mkdir()
+    tokenizing.write_part([written(tmp_path / "a.jsonl", jsonl([chat("Q", "A" * 80)]))], part)
+    monkeypatch.setattr("drawbar.train.tokenizing._BLOCK", 1)
+    assert beats_of(lambda: tokenizing.join([part], tmp_path)) >= 3 * (part / "learned").stat().st_size

@@ -10,6 +10,7 @@ from drawbar.train.rows import bad_data
 log = logging.getLogger(__name__)
 
 _MARKUP = "the chat template is applied to a question that already has its markup"
+_SWITCHED_OFF = "%d of %d conversations are left out, as all their answers are switched off"
 _SHORTENED = "sequenceLength %d cuts %d of %d conversations short, and leaves out %d with nothing to learn"
 
 
@@ -46,21 +47,25 @@ class Losses:
     """What tokenizing has left out of the conversations."""
 
     cut: int = 0
-    dropped: int = 0
+    dropped: int = 0  # whose answers begin too late
+    switched_off: int = 0  # with no answer to learn at any length
     last: str = ""  # where the last conversation is
     omissions: Tally = field(default_factory=Tally)
 
     def extend(self, later: "Losses") -> None:
         self.cut += later.cut
         self.dropped += later.dropped
+        self.switched_off += later.switched_off
         self.last = later.last or self.last
         self.omissions.extend(later.omissions)
 
     def report(self, length: int) -> None:
         total = self.omissions.total
-        if 0 < self.dropped == total:
-            problem = f"like all the rows before it, has no answer to learn within sequenceLength ({length})"
-            raise bad_data(self.last, problem)
+        if 0 < self.dropped + self.switched_off == total:
+            why = f"within sequenceLength ({length})" if self.dropped else "that is not switched off"
+            raise bad_data(self.last, f"like all the rows before it, has no answer to learn {why}")
+        if self.switched_off:
+            log.warning(_SWITCHED_OFF, self.switched_off, total)
         if self.cut or self.dropped:
             log.warning(_SHORTENED, length, self.cut, total, self.dropped)
         self.omissions.warn()

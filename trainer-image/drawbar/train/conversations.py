@@ -56,7 +56,7 @@ def conversation_of(row: dict[str, Any], where: str) -> Conversation:
         _check_json(tools, where, "the tools")
     wanted = tools and not _lists_them(messages[0], tools)
     ignored = dialects.ignored(row)
-    if any(each.get("train_detail") for each in messages):
+    if any(cells.parsed(each.get("train_detail")) for each in messages):
         ignored += (_DETAIL_IGNORED,)
     return Conversation(where, messages, tools if wanted else None, lost, ignored)
 

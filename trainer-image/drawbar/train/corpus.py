@@ -62,11 +62,10 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
         if not parts.were_begun(folder):  # they are begun only once the check has passed
             _check(files, data, tokenizer)
         groups = parts.in_groups(files, [size for _, size, _ in stamped])
-        if len(groups) <= 1:
+        if not (
+            groups and parts.made_in_parts(folder, groups, _DOING, tokenizing.write_part, tokenizing.join)
+        ):
             tokenizing.write_whole(files, folder)
-        else:
-            with parts.made_in_parts(folder, groups, _DOING, tokenizing.write_part) as made:
-                tokenizing.join(made, folder)
 
     folder = made_once(cache, "tokens", key, _DOING, write)
     discard([kept_beside(folder)])

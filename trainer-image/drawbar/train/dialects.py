@@ -42,7 +42,7 @@ def messages_of(row: Row, where: str) -> list[Named]:
         if all(_has_role(message) for _, message in listed):
             return listed  # in the usual form, the fields beside it may mean anything
     shape = next(shape for shape in SHAPES if shape.required[0] == field)
-    require_readable(row, (*shape.required, *shape.optional), where)
+    require_readable(row, [*shape.required, *(n for n in shape.optional if n not in _PROMPT_PARTS)], where)
     _refuse_preferences(row, where)
     if field == "prompt":
         messages = _completed(row, where)
@@ -163,6 +163,7 @@ def _unlearned(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _instructed(row: Row, where: str) -> list[Named]:
+    require_readable(row, ["input"], where)
     parts = checked_text(row["instruction"], where, "instruction"), _optional_text(row, "input", where)
     question = _said("user", "\n\n".join(filter(None, parts)), where, "instruction")
     return [question, _said("assistant", row["output"], where, "output")]

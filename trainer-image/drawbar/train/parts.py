@@ -1,10 +1,11 @@
 """Makes a folder of the cache from groups of files, so that a restart repeats at most one group."""
 
-import contextlib
+import errno
 import functools
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from drawbar import FatalError, lookups
@@ -16,19 +17,28 @@ log.setLevel(logging.INFO)  # elsewhere only rank 0 logs its progress, but any o
 
 _LEAST_BYTES = 256 << 20  # of a group's files; each group starts its processes anew
 _MOST_GROUPS = 1000
+_ROOM_PER_BYTE = 2.2  # the parts, their joined copy, and a margin for the estimate
+
+Make = Callable[[Sequence[Path], Path], object]  # fills a folder from some files, or from some parts
 
 
-def in_groups(files: Sequence[Path], sizes: Sequence[int]) -> list[list[Path]]:
-    enough = max(_LEAST_BYTES, sum(sizes) / _MOST_GROUPS)
-    groups: list[list[Path]] = []
-    filled = enough
+@dataclass
+class Group:
+    files: list[Path] = field(default_factory=list)
+    size: int = 0
+
+
+def in_groups(files: Sequence[Path], sizes: Sequence[int]) -> list[Group]:
+    """There are none if one would hold most of the data, as little could then be kept."""
+    total = sum(sizes)
+    enough = max(_LEAST_BYTES, total / _MOST_GROUPS)
+    groups: list[Group] = []
     for path, size in zip(files, sizes, strict=True):
-        if filled >= enough:
-            groups.append([])
-            filled = 0
-        groups[-1].append(path)
-        filled += size
-    return groups
+        if not groups or groups[-1].size >= enough:
+            groups.append(Group())
+        groups[-1].files.append(path)
+        groups[-1].size += size
+    return groups if all(group.size < 0.75 * total for group in groups) else []
 
 
 def were_begun(draft: Path) -> bool:
@@ -36,37 +46,42 @@ def were_begun(draft: Path) -> bool:
     return kept.exists()
 
 
-@contextlib.contextmanager
-def made_in_parts(
-    draft: Path, groups: Sequence[Sequence[Path]], doing: str, make: Callable[[Sequence[Path], Path], object]
-) -> Iterator[Iterable[Path]]:
-    """A folder for each group, to be read in turn. They outlast a failure that a restart can mend."""
-    kept = kept_beside(draft)
+def made_in_parts(draft: Path, groups: Sequence[Group], doing: str, make: Make, join: Make) -> bool:
+    """False if the volume does not allow it. One pass, which needs half the room, may still do."""
+    kept, is_first_try = kept_beside(draft), not were_begun(draft)
+    lookups.fresh_status(draft)  # a maker that finished first has removed it
     try:
-        lookups.fresh_status(draft)  # a maker that finished first has removed it
         kept.mkdir(exist_ok=True)
         parts = []
         for number, group in enumerate(groups, 1):
             now = f"{doing}, part {number} of {len(groups)}"
-            fill = functools.partial(_logged, now, make, group)
-            parts.append(made_once(kept, "part", [str(path) for path in group], now, fill))
-        # Makers on other nodes may be reading them too, so they are used up only if a copy would not fit.
-        yield _used_up(parts) if shutil.disk_usage(draft).free < 1.1 * size_of(parts) else parts
-    except (FatalError, OSError) as error:
-        # Other jobs' checkpoints need the room.
-        if isinstance(error, FatalError) or error.errno in FULL:
-            discard([kept])
+            fill = functools.partial(_logged, now, make, group.files)
+            parts.append(made_once(kept, "part", [str(path) for path in group.files], now, fill))
+            if is_first_try and number == 1:
+                _require_room(parts[0], sum(each.size for each in groups) / group.size)
+        join(parts, draft)
+    except FatalError:
+        discard([kept])
         raise
+    except OSError as error:
+        # They may be another user's, or a maker that no lock keeps out may have given them up.
+        if error.errno not in (*FULL, errno.EACCES) and were_begun(draft):
+            raise
+        discard([kept])
+        lookups.fresh_status(draft)
+        log.warning("%s in one pass, as its parts cannot be kept: %s", doing, error.strerror)
+        return False
+    return True
 
 
-def _logged(
-    doing: str, make: Callable[[Sequence[Path], Path], object], group: Sequence[Path], part: Path
-) -> None:
+def _require_room(first: Path, times: float) -> None:
+    """Finding out by filling the volume would waste the work, and fail other jobs' checkpoints."""
+    size = size_of([first])
+    needed = _ROOM_PER_BYTE * times * size
+    if shutil.disk_usage(first).free + size < needed:
+        raise OSError(errno.ENOSPC, f"they would need about {needed / 2**30:.1f} GiB")
+
+
+def _logged(doing: str, make: Make, files: Sequence[Path], part: Path) -> None:
     log.info(doing)
-    make(group, part)
-
-
-def _used_up(parts: Iterable[Path]) -> Iterator[Path]:
-    for part in parts:
-        yield part
-        discard([part])
+    make(files, part)

@@ -1,7 +1,6 @@
 """Writes a corpus's files: straight from the data, or by joining the parts that were made from it."""
 
 import dataclasses
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -47,10 +46,10 @@ class Tokenizing:
             file.writelines(np.asarray(ids, self._dtype).tobytes() for ids in getting_on(chunks))
         (part / "losses.json").write_text(json.dumps(dataclasses.asdict(losses)))
 
-    def join(self, parts: Iterable[Path], folder: Path) -> None:
+    def join(self, parts: Sequence[Path], folder: Path) -> None:
         """Gives the same files as `write_whole`."""
         if self._is_chat:
-            parts = _joining_conversations(parts, folder, self._length)
+            _join_conversations(parts, folder).report(self._length)
         self._write(folder, (ids for part in parts for ids in _blocks(part / "tokens", self._dtype)))
 
     def _text(self, files: Sequence[Path]) -> Iterator[ArrayLike]:
@@ -76,8 +75,7 @@ class Tokenizing:
             "special_tokens": {name: getattr(self._tokenizer, name) for name in names},
         }
         if self._is_chat:
-            with (folder / "learned").open("rb") as mask:
-                facts["mask_digest"] = int(hashlib.file_digest(mask, xxhash.xxh32).hexdigest(), 16)
+            facts["mask_digest"] = _digest_of(folder / "learned")
         (folder / "corpus.json").write_text(json.dumps(facts))
 
 
@@ -92,8 +90,8 @@ def _sample() -> Iterator[Document]:
     return ([text] for text in dict.fromkeys(topics.values()))
 
 
-def _joining_conversations(parts: Iterable[Path], folder: Path, length: int) -> Iterator[Path]:
-    """Passes each part on, once all of it but the tokens is in `folder`."""
+def _join_conversations(parts: Sequence[Path], folder: Path) -> Losses:
+    """All but their tokens."""
     losses = Losses()
     with (folder / "learned").open("wb") as learned, (folder / "starts").open("wb") as starts:
         starts.write(np.int64(0).tobytes())
@@ -105,8 +103,14 @@ def _joining_conversations(parts: Iterable[Path], folder: Path, length: int) -> 
             learned.writelines(mask.tobytes() for mask in _blocks(part / "learned", np.bool_))
             stored = json.loads((part / "losses.json").read_text())
             losses.extend(Losses(**stored | {"omissions": Tally(**stored["omissions"])}))
-            yield part
-    losses.report(length)
+    return losses
+
+
+def _digest_of(path: Path) -> int:
+    digest = xxhash.xxh32()
+    for block in _blocks(path, np.uint8):
+        digest.update(block.data)
+    return digest.intdigest()
 
 
 def _blocks(path: Path, dtype: DTypeLike, skip: int = 0) -> Iterator[NDArray[Any]]:
