@@ -1,5 +1,6 @@
 """Small specs, tokenizers and models for the trainer's tests. Nothing here needs a network."""
 
+import errno
 import json
 from pydoc_data.topics import topics
 
@@ -61,6 +62,10 @@ def cache_beside(path):
     cache = path.parent / ".cache"
     cache.mkdir(exist_ok=True)
     return cache
+
+
+def no_locks(*_):
+    raise OSError(errno.ENOSYS, "not implemented")
 
 
 def written(path, content):

@@ -1,4 +1,3 @@
-import errno
 import fcntl
 import os
 import signal
@@ -13,6 +12,7 @@ from drawbar.signs import timed
 from drawbar.train.cache import cache_root, made_once
 from drawbar_api import names, wire
 from tests.ranks import run_ranks, start_process
+from tests.train.support import no_locks
 
 
 def _make_together(root):
@@ -82,9 +82,6 @@ def test_a_makers_error_is_raised_and_leaves_nothing(tmp_path):
 
 
 def test_with_no_locks_the_first_to_finish_wins(tmp_path, monkeypatch):
-    def no_locks(*_):
-        raise OSError(errno.ENOSYS, "not implemented")
-
     def overtaken(folder):
         made_once(tmp_path, "thing", 1, "making", lambda out: (out / "first").touch())
         (folder / "second").touch()

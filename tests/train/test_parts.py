@@ -14,7 +14,7 @@ from drawbar.train import parts
 from drawbar.train.tokenizing import Tokenizing
 from tests.ranks import start_process
 from tests.train.chats import answer, question
-from tests.train.support import PROSE, chat, corpus_of, fatal, jsonl, save_tokenizer, written
+from tests.train.support import PROSE, chat, corpus_of, fatal, jsonl, no_locks, save_tokenizer, written
 
 MIB = 1 << 20
 TOKENS = b"".join(b"%d\n\0" % number for number in range(4))
@@ -213,9 +213,6 @@ def test_the_first_part_tells_whether_all_will_fit(tmp_path, monkeypatch, free, 
 
 @pytest.mark.parametrize("when", ["checking", "tokenizing"])
 def test_with_no_locks_a_maker_that_is_overtaken_stops(tmp_path, monkeypatch, one_file_a_part, when):
-    def no_locks(*_):
-        raise OSError(errno.ENOSYS, "not implemented")
-
     def overtake(*_):
         if not rivals:
             rivals.append(None)

@@ -45,13 +45,13 @@ def made_once(root: Path, kind: str, key: object, doing: str, make: Callable[[Pa
     """The folder that `make` fills for this key. It appears whole and durable, or not at all."""
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
     folder = root / f"{kind}-{digest}"
-    if _is_made(folder):
+    if is_made(folder):
         return folder
     drafts = f"{folder.name}.draft-*"
     # Ranks that wait for the lock are alive for as long as its holder's draft grows.
     watching = activity(doing, watch=lambda: size_of(root.glob(drafts)))
     with watching, _lock(root / f"{folder.name}.lock") as scope:
-        if not _is_made(folder):
+        if not is_made(folder):
             # The lock may not reach other nodes, so their drafts are safe to remove only once they have lost.
             discard(root.glob(f"{drafts}-{scope}") if scope else ())
             _make_and_publish(folder, _draft_name(folder, scope), make)
@@ -64,7 +64,7 @@ def kept_beside(folder: Path) -> Path:
     return folder.with_suffix(".kept")
 
 
-def _is_made(folder: Path) -> bool:
+def is_made(folder: Path) -> bool:
     lookups.refresh(folder)
     return folder.exists()
 
@@ -78,7 +78,7 @@ def _make_and_publish(folder: Path, draft: Path, make: Callable[[Path], object])
         draft.rename(folder)
     except Exception:
         # A maker that finished first has taken the name, and may have removed this draft.
-        if not _is_made(folder):
+        if not is_made(folder):
             raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)

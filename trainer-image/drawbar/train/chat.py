@@ -58,11 +58,11 @@ def write_some_conversations(
             losses.omissions.add(
                 row.where, (f"the chat template leaves out {what}" for what in row.omissions)
             )
-            if not row.learned.any():
-                losses.switched_off += 1
-                continue
             if not learned[1:].any():
-                losses.dropped += 1
+                if row.learned.any():
+                    losses.dropped += 1
+                else:
+                    losses.switched_off += 1
                 continue
             losses.cut += len(ids) < len(row.ids)
             end += len(ids)

@@ -23,6 +23,10 @@ SHAPES = (
     Shape(["prompt", "completion"], _OTHERS, _MEDIA),
     Shape(["instruction", "output"], ["history", *_OTHERS], _MEDIA),
 )
+_USED = {
+    shape.required[0]: [name for name in (*shape.required, *shape.optional) if name not in _PROMPT_PARTS]
+    for shape in SHAPES
+}
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _ROLES = {role: role for role in USUAL_ROLES} | _SHAREGPT_ROLES
@@ -41,8 +45,7 @@ def messages_of(row: Row, where: str) -> list[Named]:
         listed = _objects(row.get(field), where, field)
         if all(_has_role(message) for _, message in listed):
             return listed  # in the usual form, the fields beside it may mean anything
-    shape = next(shape for shape in SHAPES if shape.required[0] == field)
-    require_readable(row, [*shape.required, *(n for n in shape.optional if n not in _PROMPT_PARTS)], where)
+    require_readable(row, _USED[field], where)
     _refuse_preferences(row, where)
     if field == "prompt":
         messages = _completed(row, where)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from drawbar import FatalError, lookups
 from drawbar.durable import FULL
-from drawbar.train.cache import discard, kept_beside, made_once, size_of
+from drawbar.train.cache import discard, is_made, kept_beside, made_once, size_of
 
 log = logging.getLogger(__name__)
 log.setLevel(logging.INFO)  # elsewhere only rank 0 logs its progress, but any one rank may be the maker
@@ -42,8 +42,7 @@ def in_groups(files: Sequence[Path], sizes: Sequence[int]) -> list[Group]:
 
 
 def were_begun(draft: Path) -> bool:
-    lookups.refresh(kept := kept_beside(draft))
-    return kept.exists()
+    return is_made(kept_beside(draft))
 
 
 def made_in_parts(draft: Path, groups: Sequence[Group], doing: str, make: Make, join: Make) -> bool:
