@@ -40,6 +40,26 @@ def test_a_killed_rank_a_hang_and_a_sick_node_are_each_named_and_survived(cluste
     assert job.status["restarts"]["failures"] == 2
 
 
+def test_an_eviction_by_the_kubelet_is_named_and_loses_no_step(cluster, jobs):
+    """Nobody deletes the pod, and Kubernetes tells why it ended only afterwards."""
+    job = jobs.train("ousted", workers=gpus(2), checkpoint={"everySteps": 10_000})
+    job.wait_steps()
+    node = job.nodes()[1]
+    container = {"name": "critical", "image": cluster.trainer_image, "command": ["sleep", "3600"]}
+    container["resources"] = {"limits": {"nvidia.com/gpu": 1}}
+    spec = {"nodeName": node, "containers": [container], "priorityClassName": "system-node-critical"}
+
+    cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "critical"}, "spec": spec})
+    try:
+        job.wait_steps(attempt=2)
+    finally:
+        cluster.kubectl("delete", "pod", "critical", "--grace-period=1")
+
+    status = job.status
+    assert status["restarts"] == {"failures": 0, "disruptions": 1, "reasons": {"Evicted": 1}}
+    assert (status["lastInterruption"]["node"], job.repeated_steps()) == (node, 0)
+
+
 def test_workers_on_a_node_that_is_cut_off_commit_and_delete_nothing(cluster, jobs):
     """All its workers are on that node, so they train and save on: only the fence stops them."""
     spec = {"workers": gpus(1), "checkpoint": {"everySteps": 2, "keepLast": 2}, "env": {"STEPS": 1000}}

@@ -2,7 +2,16 @@
 
 from drawbar_api.status import ActiveAttempt, Interruption
 from drawbar_api.units import format_duration, format_time, parse_duration
-from drawbar_operator.lifecycle import casualties, failures, nodes, progress, requests, stops, stragglers
+from drawbar_operator.lifecycle import (
+    casualties,
+    failures,
+    nodes,
+    progress,
+    requests,
+    signals,
+    stops,
+    stragglers,
+)
 from drawbar_operator.lifecycle.causes import Cause, Member, first_cause, roll_call, where
 from drawbar_operator.lifecycle.draft import Draft
 from drawbar_operator.lifecycle.model import Pod, Problem
@@ -47,22 +56,21 @@ def watch(draft: Draft, active: ActiveAttempt) -> None:
     broken = bool(fates & {"Failed", "Halted", "Lost"})
     if active.stop is None:
         stops.begin_if_due(draft, active, members, broken)
-    planned = stops.cause_of(active.stop) if active.stop else None
+    planned = stops.cause_of(active.stop, members) if active.stop else None
 
-    if broken and active.halting_since is None:
+    stopped = planned is not None and not fates & {"Pending", "Running"}
+    if (broken or stopped) and active.halting_since is None:
         active.halting_since = draft.now
     if active.halting_since is not None:
         _halt(draft, active.halting_since, members, planned)
     elif active.stop and planned:
         grace = parse_duration(draft.spec.recovery.grace_period)
-        if not fates & {"Pending", "Running"}:
-            _end(draft, members, planned)
-        elif draft.now - max(active.stop.since, draft.world.listening_since) > grace:
+        if draft.now - max(active.stop.since, draft.world.listening_since) > grace:
             message = f"The ranks did not stop within {format_duration(grace)}, and are killed"
             draft.note("GracePeriodExceeded", message, warning=True)
             _end(draft, members, planned)
         else:
-            stops.carry_on(draft, active.stop)
+            stops.carry_on(draft, planned)
     else:
         _describe(draft, active)
         requests.ask_if_due(draft, active)
@@ -90,6 +98,9 @@ def _halt(draft: Draft, since: float, members: list[Member], planned: Cause | No
     # A new operator has not yet heard from the agents whose ranks ran without it.
     running += [m.pod for m in members if m.pod and m.fate == "Pending" and not is_heard(draft, m.pod)]
     certain = any(member.fate == "Lost" for member in members) or not draft.has_agents
+    if signals.awaits_word(cause, members, draft.now - since):
+        stops.carry_on(draft, cause)
+        return
     if running and not certain:
         if draft.now - max(since, draft.world.listening_since) <= _HALT_SECONDS:
             draft.hung = any(member.failure and member.failure.reason == "Hang" for member in members)

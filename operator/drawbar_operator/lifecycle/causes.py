@@ -12,6 +12,9 @@ from drawbar_operator.lifecycle.silence import dead_members
 
 Fate = Literal["Pending", "Running", "Succeeded", "Stopped", "Halted", "Failed", "Lost"]
 
+# The reason for a SIGTERM that nothing explains.
+TERMINATED = "Terminated"
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -103,8 +106,10 @@ def departure_cause(index: int, pod: Pod | None) -> Cause:
     if pod.disruption:
         message = f"{where(index, pod)} was told to leave: {pod.disruption.message}"
         cause = replace(cause, reason=pod.disruption.reason, message=message)
-    elif pod.exit and not (pod.deleting or pod.gone) and (pod.exit.vanished or pod.exit.rejected):
+    elif not pod.ousted and pod.exit and (pod.exit.vanished or pod.exit.rejected):
         cause = replace(cause, reason="NodeLost", message=f"the container of {where(index, pod)} vanished")
+    elif not pod.ousted:
+        cause = replace(cause, reason=TERMINATED, message=f"{where(index, pod)} was sent SIGTERM")
     return replace(cause, node=pod.node)
 
 

@@ -59,9 +59,17 @@ class Pod:
     seen_started_at: float | None = None  # by the operator's clock, since a node's may be wrong
 
     @property
+    def signalled(self) -> bool:
+        return self.report is not None and self.report.terminating
+
+    @property
+    def ousted(self) -> bool:
+        """Kubernetes says that it is to go."""
+        return self.deleting or self.gone or self.disruption is not None
+
+    @property
     def leaving(self) -> bool:
-        signalled = self.report is not None and self.report.terminating
-        return self.deleting or self.gone or signalled or self.disruption is not None
+        return self.ousted or self.signalled
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from drawbar_api import wire
 from drawbar_api.status import ActiveAttempt, Stop
 from drawbar_api.units import parse_duration
-from drawbar_operator.lifecycle import finish
-from drawbar_operator.lifecycle.causes import Cause, Member, departure_cause, where
+from drawbar_operator.lifecycle import finish, signals
+from drawbar_operator.lifecycle.causes import TERMINATED, Cause, Member, departure_cause, where
 from drawbar_operator.lifecycle.draft import Draft
 from drawbar_operator.lifecycle.model import Delete, Pod, Problem
 
@@ -32,7 +32,7 @@ def begin_if_due(draft: Draft, active: ActiveAttempt, members: list[Member], bro
         begin(draft, active, Cause("UnhealthyNode", message, worker=index, node=pod.node), [pod])
     elif stopped := next((member for member in members if member.fate == "Stopped"), None):
         message = f"the ranks of {where(stopped.index, stopped.pod)} were sent SIGTERM"
-        begin(draft, active, Cause("Terminated", message, worker=stopped.index))
+        begin(draft, active, Cause(TERMINATED, message, worker=stopped.index))
     elif edited and blocker:
         draft.warning = f"the last edit is not applied: {blocker.message}"
 
@@ -50,16 +50,16 @@ def begin(draft: Draft, active: ActiveAttempt, cause: Cause, give_up: Iterable[P
     draft.note("Stopping", f"Stopping attempt {draft.status.attempt}: {cause.message}")
 
 
-def carry_on(draft: Draft, stop: Stop) -> None:
-    draft.why = Problem("Stopping", f"stopping: {stop.message}")
+def carry_on(draft: Draft, cause: Cause) -> None:
+    draft.why = Problem("Stopping", f"stopping: {cause.message}")
     if not draft.has_agents:
         # SIGTERM is the only barrier that PerPod ranks hear.
         grace = parse_duration(draft.spec.recovery.grace_period)
         draft.actions += [Delete(p.name, grace) for p in draft.members() if p and not (p.deleting or p.gone)]
 
 
-def cause_of(stop: Stop) -> Cause:
-    return Cause(stop.reason, stop.message, worker=stop.worker, node=stop.node)
+def cause_of(stop: Stop, members: list[Member]) -> Cause:
+    return signals.explain(Cause(stop.reason, stop.message, worker=stop.worker, node=stop.node), members)
 
 
 def barrier(draft: Draft) -> wire.Barrier:

@@ -65,7 +65,8 @@ class Cluster:
         self._serial = 0
 
     def apply(self, job, action, gang):
-        worker = job.workers.get(action.name)
+        if worker := job.workers.get(action.name):
+            worker.stale = 0, None  # the answer to a write is current
         match action:
             case Create(name, index, node):
                 self._serial += 1

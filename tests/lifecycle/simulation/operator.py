@@ -42,7 +42,7 @@ class Operator:
         seen = [job.stored.metadata]
         for worker in job.workers.values():
             report, _ = self.heard.get(worker.pod.id, (None, 0))
-            seen += worker.pod, news_in(report)
+            seen += worker.watched(self.cluster.now), news_in(report)
         before, self.news[job.name] = self.news.get(job.name), seen
         return seen != before
 
@@ -66,7 +66,7 @@ class Operator:
         # A node that loses power closes no connection.
         connected = report is not None and not worker.pod.finished
         link = {"report": report, "heard_at": heard_at, "connected": connected}
-        return changed(worker.pod, node_ready=node.ready, node_fault=node.fault, **link)
+        return changed(worker.watched(self.cluster.now), node_ready=node.ready, node_fault=node.fault, **link)
 
     def _pass(self, job):
         status = self.statuses.get(job.name, job.stored.status)

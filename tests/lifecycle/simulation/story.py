@@ -78,6 +78,9 @@ class Story:
             assert status.restarts.failures <= own_faults, "only the job's own faults spend its budget"
         if not any(struck[kind] for kind in LOSSES + OWN_FAULTS):
             assert training.steps_made == TOTAL_STEPS, "a planned stop loses no step"
+        assert "Terminated" not in status.restarts.reasons, "every signal is explained"
+        if struck.keys() <= {"evict", "node_pressure", "request_checkpoint"}:
+            assert status.restarts.reasons.keys() <= {"Evicted"}, "an eviction is called one"
         if struck.keys() <= set(HARMLESS):
             assert status.attempt == 1, "nothing restarts for the operator's troubles"
 
@@ -87,6 +90,11 @@ class Story:
     def _some(self, workers):
         """None or one."""
         return self.random.sample(workers, min(len(workers), 1))
+
+    def _delay_watch(self, worker):
+        """So that its agent's report of the signal may come first."""
+        if worker.running and self.job.stored.spec.launch == "PerRank":
+            worker.stale = self.cluster.now + self.random.uniform(0, 5), worker.watched(self.cluster.now)
 
     def _a_node(self):
         used = [worker.pod.node for worker in self.job.present()]
@@ -110,6 +118,7 @@ class Story:
 
     def delete_pod(self, grace=300, disruption=None):
         for worker in self._some(self.job.present()):
+            self._delay_watch(worker)
             self.cluster.delete(worker, grace, disruption)
 
     def evict(self):
@@ -118,6 +127,7 @@ class Story:
     def node_pressure(self):
         """The kubelet ends the pod, and nobody deletes it."""
         for worker in self._some([worker for worker in self.job.present() if worker.alive]):
+            self._delay_watch(worker)
             worker.pod = replace(worker.pod, disruption=Problem("Evicted", "the node is low on memory"))
 
     def destroy_pod(self):

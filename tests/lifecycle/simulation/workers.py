@@ -15,6 +15,7 @@ class Worker:
     pod: Pod  # as the API server has it
     gang: tuple  # (attempt, size) for a PerPod pod
     gone_by: float | None = None
+    stale: tuple = (0, None)  # until then, the operator's watch still shows this pod
     alive: bool = False
     directive: wire.Directive | None = None
     report: wire.Report = field(default_factory=wire.Report)
@@ -27,6 +28,10 @@ class Worker:
     @property
     def running(self):
         return self.alive and self.report.state == "Running"
+
+    def watched(self, now):
+        until, pod = self.stale
+        return pod if now < until else self.pod
 
     def say(self, **changes):
         self.report = changed(self.report, **changes)
