@@ -141,6 +141,13 @@ class Checkpointer:
             self._hook.remove()
             self._hook = None
 
+    def drop_group(self) -> None:
+        """Waits, and lets go of the process group, whose threads end only when nothing holds it."""
+        self.wait()
+        if self._met and self._met.group is not None:
+            self._met.group = None  # the traceback of a failed save may still hold these peers
+            self._met = self._plan = None
+
     def __enter__(self) -> Self:
         return self
 

@@ -80,6 +80,10 @@ class Peers:
                 sys.stderr.flush()
 
     def close(self) -> None:
+        """Ends gloo's threads, if nothing else holds the group.
+
+        They free a collective's tensors after it has returned. If Python is exiting by then, that aborts.
+        """
         if self.group is not None:
             dist.destroy_process_group(self.group)
             self.group = None

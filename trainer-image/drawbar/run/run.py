@@ -220,6 +220,8 @@ class Run:
 
     def _publish(self) -> None:
         with self._publishing:  # or a slow sample could replace a newer one
+            if not self._open:  # a late sample must not be inside torch when Python exits
+                return
             progress = self._agent.state.progress and self._meter.progress(self._clock.seconds)
             collectives = self._peers.collectives_entered()
             self._agent.update(collectives=collectives, **({"progress": progress} if progress else {}))
@@ -239,7 +241,8 @@ class Run:
         self._peers.gather(None)
         self._publish()  # or only the ranks that were sampled meanwhile would count that collective
         self._close(None)
-        self._peers.close()
+        with self._publishing:  # a sample holds the group meanwhile
+            self._peers.close()
 
     def _close(self, error: BaseException | None) -> None:
         if isinstance(error, FatalError):

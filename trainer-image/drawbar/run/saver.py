@@ -99,6 +99,7 @@ class Saver:
     def close(self, patience: float | None, finished: bool) -> None:
         if self._idle.wait(patience):
             self.checkpointer.close()
+            self.checkpointer.drop_group()
             if self._pruner is not None:
                 self._pruner.join(patience)
         if self._staging is not None:
