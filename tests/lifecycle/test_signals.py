@@ -99,3 +99,16 @@ def test_a_stop_that_had_its_reason_keeps_it():
     scene = Scene().steps(7).edit(command=["other"]).say(1, terminating=True).change(1, **DRAINED)
 
     assert scene.barrier().last.reason == "Edited"
+
+
+def test_an_eviction_is_named_though_the_agents_report_of_the_signal_was_lost():
+    scene = Scene().steps(7).say(0, state="Stopped").exit(1, None, "Evicted", message="over its limit")
+
+    assert (scene.last.reason, scene.last.worker, scene.restarts) == ("Evicted", 1, OWN)
+
+
+def test_peers_are_still_asked_for_their_stacks_when_a_signalled_worker_hangs():
+    scene = signalled()
+    scene.unkillable.add(scene.worker(0).name)
+
+    assert scene.fail({1: failure("Hang")}).told(0).hung

@@ -98,15 +98,15 @@ def _halt(draft: Draft, since: float, members: list[Member], planned: Cause | No
     # A new operator has not yet heard from the agents whose ranks ran without it.
     running += [m.pod for m in members if m.pod and m.fate == "Pending" and not is_heard(draft, m.pod)]
     certain = any(member.fate == "Lost" for member in members) or not draft.has_agents
-    if signals.awaits_word(cause, members, draft.now - since):
-        stops.carry_on(draft, cause)
-        return
     if running and not certain:
         if draft.now - max(since, draft.world.listening_since) <= _HALT_SECONDS:
             draft.hung = any(member.failure and member.failure.reason == "Hang" for member in members)
             draft.warning = f"halting the ranks: {cause.message}"
             return
         draft.retire(*running)
+    if signals.awaits_word(cause, members, draft.now - since):
+        stops.carry_on(draft, cause)
+        return
     _end(draft, members, cause)
 
 

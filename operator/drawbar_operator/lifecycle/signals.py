@@ -33,9 +33,9 @@ def awaits_word(cause: Cause, members: list[Member], waited: float) -> bool:
 
 def _why_leaving(member: Member) -> Cause | None:
     pod = member.pod
-    if member.fate == "Succeeded" or (pod and not pod.leaving):
+    if member.fate == "Succeeded":
         return None
     if pod and pod.exit and pod.exit.reason == "Evicted" and not (pod.disruption or pod.exit.rejected):
         # With no disruption on record, it went over a limit of its own.
         return failure_cause(member.index, pod, failure_of(pod.exit))
-    return departure_cause(member.index, pod)
+    return departure_cause(member.index, pod) if pod is None or pod.leaving else None
