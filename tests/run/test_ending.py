@@ -2,16 +2,18 @@
 
 import contextlib
 import gc
+import sys
 import threading
 import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import drawbar
 from drawbar import link
 from tests.ranks import run_ranks
-from tests.run.support import Agent, Training, checkpointing, ddp, rank, until
+from tests.run.support import Agent, Training, checkpointing, ddp, until
 
 THREADS = Path("/proc/self/task")
 
@@ -38,17 +40,23 @@ def workers_during_and_after(root, story):
         earlier = set(THREADS.iterdir())
         with drawbar.Run(**training.state, **own_files) as run:
             during = until(lambda: gloo_workers(besides=earlier))
-            if story == "stopped" and rank() == 0:
+            if story == "stopped" and dist.get_rank() == 0:
                 agent.order(terminating=True)
             for _ in run.steps(3):
                 training.step()
+            if story == "exits with no groups":
+                dist.destroy_process_group()
+            if story.startswith("exits"):
+                sys.exit(0)
     # /proc lists a thread for a moment after it was joined.
     with contextlib.suppress(AssertionError):
         until(lambda: not gloo_workers(besides=earlier), seconds=10)
     return during, gloo_workers(besides=earlier)
 
 
-@pytest.mark.parametrize("story", ["finished", "stopped", "a save failed", "nothing is saved"])
+@pytest.mark.parametrize(
+    "story", ["finished", "stopped", "a save failed", "nothing is saved", "exits", "exits with no groups"]
+)
 def test_no_thread_of_gloo_outlives_a_run_to_abort_the_process_at_its_exit(tmp_path, story):
     for during, after in run_ranks(2, workers_during_and_after, tmp_path, story):
         assert during

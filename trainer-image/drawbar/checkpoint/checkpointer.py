@@ -142,7 +142,10 @@ class Checkpointer:
             self._hook = None
 
     def drop_group(self) -> None:
-        """Waits, and lets go of the process group, whose threads end only when nothing holds it."""
+        """Waits, and lets go of the process group, whose threads end only when nothing holds it.
+
+        A later save or load makes a new group, of all ranks.
+        """
         self.wait()
         if self._met and self._met.group is not None:
             self._met.group = None  # the traceback of a failed save may still hold these peers

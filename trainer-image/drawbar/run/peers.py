@@ -85,5 +85,6 @@ class Peers:
         They free a collective's tensors after it has returned. If Python is exiting by then, that aborts.
         """
         if self.group is not None:
-            dist.destroy_process_group(self.group)
+            with contextlib.suppress(ValueError):  # the script has destroyed all groups
+                dist.destroy_process_group(self.group)
             self.group = None

@@ -144,6 +144,8 @@ class Run:
     ) -> None:
         if error is not None or not self._open:
             self._close(error)
+            if isinstance(error, SystemExit):  # its code must not give way to an abort
+                self._end_group()
             return
         with self._closing_on_error():
             if self._in_step:
@@ -241,6 +243,11 @@ class Run:
         self._peers.gather(None)
         self._publish()  # or only the ranks that were sampled meanwhile would count that collective
         self._close(None)
+        self._end_group()
+
+    def _end_group(self) -> None:
+        if self._boundary.saver and not self._boundary.saver.idle:
+            return  # a save has outlasted our patience, and still talks on it
         with self._publishing:  # a sample holds the group meanwhile
             self._peers.close()
 

@@ -40,6 +40,10 @@ class Saver:
         self.commit: wire.Commit | None = None
         self.error: BaseException | None = None  # of the latest save
 
+    @property
+    def idle(self) -> bool:
+        return self._idle.is_set()
+
     def restore(self) -> tuple[Restored, list[str]]:
         notes, home = self._peers.on_leader(self._claim)
         self._require_shared(home)
