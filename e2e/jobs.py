@@ -261,6 +261,14 @@ def bad_gpu_health(cluster, node):
         patch({"$patch": "delete"})
 
 
+def foreign_pod(cluster, name, node, **spec):
+    """One that takes a GPU of `node`, past the scheduler."""
+    container = {"name": name, "image": cluster.trainer_image, "command": ["sleep", "3600"]}
+    container["resources"] = {"limits": {"nvidia.com/gpu": 1}}
+    spec |= {"nodeName": node, "containers": [container]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+
+
 def priority_class(name, **fields):
     kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
     return kind | {"metadata": {"name": name}, "value": 1000, **fields}

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from e2e.cluster import wait_for
-from e2e.jobs import gpus, idle, python, signal_operator
+from e2e.jobs import foreign_pod, gpus, idle, python, signal_operator
 
 BEST = {"nvlink": "Required", "gds": "Required", "within": "rack"}
 
@@ -115,10 +115,7 @@ def test_a_gang_moves_when_a_foreign_pod_takes_its_gpus_first(cluster, jobs):
     job = jobs.start("outrun", idle(workers=gpus(2), podTemplate=held))
     wait_for("its nodes to be chosen", lambda: len(gpus_promised(cluster)) == 2)
     stolen = min(gpus_promised(cluster))
-    container = {"name": "thief", "image": cluster.trainer_image, "command": ["sleep", "3600"]}
-    container["resources"] = {"limits": {"nvidia.com/gpu": 1}}
-    spec = {"nodeName": stolen, "containers": [container], "terminationGracePeriodSeconds": 0}
-    cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "thief"}, "spec": spec})
+    cluster.apply(foreign_pod(cluster, "thief", stolen, terminationGracePeriodSeconds=0))
 
     def let_go_until_running(status):
         for pod in job.workers().values():

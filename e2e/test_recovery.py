@@ -1,7 +1,7 @@
 """Whatever fails, the job ends with the weights of an undisturbed one."""
 
 from e2e.cluster import wait_for
-from e2e.jobs import bad_gpu_health, gpus, python
+from e2e.jobs import bad_gpu_health, foreign_pod, gpus, python
 
 
 def test_a_killed_rank_a_hang_and_a_sick_node_are_each_named_and_survived(cluster, jobs, undisturbed_weights):
@@ -45,11 +45,8 @@ def test_an_eviction_by_the_kubelet_is_named_and_loses_no_step(cluster, jobs):
     job = jobs.train("ousted", workers=gpus(2), checkpoint={"everySteps": 10_000})
     job.wait_steps()
     node = job.nodes()[1]
-    container = {"name": "critical", "image": cluster.trainer_image, "command": ["sleep", "3600"]}
-    container["resources"] = {"limits": {"nvidia.com/gpu": 1}}
-    spec = {"nodeName": node, "containers": [container], "priorityClassName": "system-node-critical"}
 
-    cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "critical"}, "spec": spec})
+    cluster.apply(foreign_pod(cluster, "critical", node, priorityClassName="system-node-critical"))
     try:
         job.wait_steps(attempt=2)
     finally:

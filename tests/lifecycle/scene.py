@@ -26,6 +26,10 @@ def failure(reason="ExitCode", time=0, **fields):
     return wire.Failure(reason, "it broke", time, **{"exit_code": 1} | fields)
 
 
+VICTIM = failure(time=1, secondary=True)
+OWN, DISRUPTION = (1, 0), (0, 1)  # as `Scene.restarts` counts one of each
+
+
 class Scene:
     def __init__(self, nodes=4, fates=None, uses_run=True, blocker=None, **spec):
         self.raw = patched(manifest(**patched(_SPEC, spec)), {"metadata": {"uid": "uid", "generation": 1}})

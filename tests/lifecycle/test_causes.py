@@ -2,11 +2,8 @@
 
 from drawbar_api import wire
 from drawbar_operator.lifecycle import Exit, Problem
-from tests.lifecycle.scene import Scene, failure
+from tests.lifecycle.scene import DISRUPTION, OWN, VICTIM, Scene, failure
 from tests.tables import table
-
-VICTIM = failure(time=1, secondary=True)
-OWN, DISRUPTION = (1, 0), (0, 1)
 
 
 @table(

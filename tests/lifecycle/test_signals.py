@@ -1,10 +1,9 @@
 """An agent tells of its SIGTERM before Kubernetes tells why it was sent."""
 
 from drawbar_operator.lifecycle import Exit, Problem
-from tests.lifecycle.scene import Scene, failure
+from tests.lifecycle.scene import DISRUPTION, OWN, VICTIM, Scene, failure
 from tests.tables import table
 
-OWN, DISRUPTION = (1, 0), (0, 1)
 DRAINED = {"deleting": True, "disruption": Problem("Evicted", "drain")}
 
 
@@ -51,7 +50,7 @@ def signalled():
     "ranks_end",
     {
         "at the barrier": lambda scene: scene.barrier(),
-        "with a peer failing": lambda scene: scene.fail({0: failure(secondary=True)}),
+        "with a peer failing": lambda scene: scene.fail({0: VICTIM}),
     },
 )
 def test_a_word_that_comes_after_the_ranks_have_ended_names_the_cause(

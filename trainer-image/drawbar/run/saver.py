@@ -58,7 +58,7 @@ class Saver:
 
     def due(self) -> bool:
         live = self._settings.live
-        if live is None or live.every_seconds is None or not self._idle.is_set():
+        if live is None or live.every_seconds is None or not self.idle:
             return False
         return time.monotonic() - self._idle_since >= live.every_seconds
 
