@@ -80,7 +80,9 @@ class Learner:
         """Summed over the tokens: the cross entropy, and the balancing loss of a mixture of experts."""
         device = self._ranks.device
         inputs, targets = (tensor.to(device, non_blocking=True) for tensor in (part.inputs, part.targets))
-        with blaming_its_forward_pass(), torch.autocast(device.type, torch.bfloat16, enabled=self._autocast):
+        # Its cache would hold every block's weights in bf16, which recomputing is meant to free.
+        cached = not self._spec.activation_checkpointing
+        with blaming_its_forward_pass(), torch.autocast(device.type, torch.bfloat16, self._autocast, cached):
             output = self.model(input_ids=inputs, use_cache=False, return_dict=True)
         summed = nn.functional.cross_entropy(
             output.logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum"

@@ -1,7 +1,6 @@
 """Gives a skeleton its memory, spread over the ranks with DDP or FSDP2."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from drawbar.train.ranks import Ranks
+from drawbar.train.replicas import Replica
 from drawbar.train.sharding import Sharding, shard_dimension
 from drawbar.train.skeleton import allocate, separable_blocks
 
@@ -25,19 +25,7 @@ def distribute(model: Any, sharding: Sharding, ranks: Ranks, bf16: bool) -> nn.M
 def _replicate(model: nn.Module, ranks: Ranks) -> nn.Module:
     allocate(model, ranks.device)
     model.to(ranks.device)
-    if ranks.world_size == 1:
-        return model
-    # Its successor is not in every supported torch.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*broadcast_buffers")
-        return DistributedDataParallel(
-            model,
-            init_sync=False,
-            broadcast_buffers=False,
-            gradient_as_bucket_view=True,
-            # Or DDP regroups its buckets after the first step, and a resumed job sums in another order.
-            find_unused_parameters=True,
-        )
+    return model if ranks.world_size == 1 else Replica(model)
 
 
 def _shard(model: nn.Module, sharding: Sharding, ranks: Ranks, bf16: bool) -> nn.Module:
