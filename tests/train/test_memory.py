@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from benchmarks.checkpoint_costs import peak_of
+from drawbar.train import loss
 from drawbar.train.batches import Batch, Pass
 from drawbar.train.learner import build_learner
 from drawbar.train.ranks import find_ranks
@@ -20,23 +21,25 @@ from tests.train.support import LLAMA, train_spec
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 M_MMAP_THRESHOLD = -3
 DEEP = LLAMA | {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 24}
-TOKENS = torch.arange(4).unsqueeze(0)  # so few that activations take no room
 
 
-def bytes_per_parameter(changes):
+def peak(settings, tokens, changes):
+    """In bytes, of building a learner and two steps of three passes. Also the number of parameters."""
+
     def skeleton(settings):
-        return build_skeleton(transformers.AutoConfig.for_model(**settings, vocab_size=256))
+        return build_skeleton(transformers.AutoConfig.for_model(**{"vocab_size": 256} | settings))
 
-    def two_steps(model):
+    def two_steps(model, tokens):
         learner = build_learner(model, train_spec(**changes), find_ranks())
         randomize(model, 0)
+        inputs = torch.arange(tokens).view(-1, 4)
         for step in range(2):
-            learner.step(step, Batch([Pass(TOKENS, TOKENS, 4)] * 3, 12, 24))
+            learner.step(step, Batch([Pass(inputs, inputs, tokens)] * 3, 3 * tokens, 6 * tokens))
 
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 10)  # a freed tensor goes back to the kernel
-    two_steps(skeleton(DEEP | {"num_hidden_layers": 1}))  # what is loaded at first use is not counted
-    model = skeleton(DEEP)
-    return peak_of(lambda: two_steps(model)).host / model.num_parameters()
+    two_steps(skeleton(settings | {"num_hidden_layers": 1}), 4)  # what is loaded at first use is not counted
+    model = skeleton(settings)
+    return peak_of(lambda: two_steps(model, tokens)).host, model.num_parameters()
 
 
 @pytest.mark.parametrize(
@@ -53,5 +56,20 @@ def bytes_per_parameter(changes):
     ids=["replicated", "in bf16", "recomputing", "sharded"],
 )
 def test_a_step_of_several_passes_holds_what_is_counted(changes, expected):
-    for held in run_ranks(2, bytes_per_parameter, changes):
-        assert expected - 0.5 < held < expected + 1.5
+    for held, parameters in run_ranks(2, peak, DEEP, 4, changes):
+        assert expected - 0.5 < held / parameters < expected + 1.5
+
+
+def peak_per_logit(changes):
+    tokens, vocabulary = 1024, 16384
+    loss.LOGITS_AT_ONCE = 16 * vocabulary
+    return peak(LLAMA | {"vocab_size": vocabulary}, tokens, changes)[0] / tokens / vocabulary
+
+
+@pytest.mark.parametrize(
+    ("precision", "recompute", "expected"),
+    [("bf16-mixed", False, 12), ("bf16-mixed", True, 4), ("fp32", True, 8)],
+)
+def test_the_loss_holds_what_the_docs_say_for_each_logit(precision, recompute, expected):
+    [held] = run_ranks(1, peak_per_logit, {"precision": precision, "activationCheckpointing": recompute})
+    assert expected - 0.5 < held < expected + 2

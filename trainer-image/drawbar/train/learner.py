@@ -10,8 +10,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from drawbar import alive
-from drawbar.train.batches import IGNORED, Batch, Pass
+from drawbar.train.batches import Batch, Pass
 from drawbar.train.config import blaming_its_forward_pass, blaming_the_model
+from drawbar.train.loss import summed_loss
 from drawbar.train.parallel import accumulating, distribute
 from drawbar.train.ranks import Ranks
 from drawbar.train.schedule import draw, learning_rate
@@ -80,13 +81,12 @@ class Learner:
         """Summed over the tokens: the cross entropy, and the balancing loss of a mixture of experts."""
         device = self._ranks.device
         inputs, targets = (tensor.to(device, non_blocking=True) for tensor in (part.inputs, part.targets))
+        recompute = self._spec.activation_checkpointing
         # Its cache would hold every block's weights in bf16, which recomputing is meant to free.
-        cached = not self._spec.activation_checkpointing
-        with blaming_its_forward_pass(), torch.autocast(device.type, torch.bfloat16, self._autocast, cached):
+        casting = torch.autocast(device.type, torch.bfloat16, self._autocast, cache_enabled=not recompute)
+        with blaming_its_forward_pass(), casting:
             output = self.model(input_ids=inputs, use_cache=False, return_dict=True)
-        summed = nn.functional.cross_entropy(
-            output.logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum"
-        )
+        summed = summed_loss(output.logits, targets, recompute)
         if (balancing := getattr(output, "aux_loss", None)) is None:
             return summed, 0
         config: Any = getattr(self.model, "module", self.model).config
