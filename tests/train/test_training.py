@@ -12,6 +12,7 @@ import transformers
 from drawbar.checkpoint import read_manifest
 from drawbar.checkpoint.model_files import saved_config
 from drawbar.folder import Owner, claim, committed_steps
+from drawbar.run import Run
 from drawbar.train.loop import _data_changed, train
 from drawbar.train.output import publish
 from drawbar.train.sources import gather_sources
@@ -83,6 +84,43 @@ def test_the_specs_optimizer_settings_win_over_the_restored_ones(finished, tmp_p
     spec = train_spec(steps=6, optimizer={"learningRate": 1e-20})
     assert run_job(1, spec, copy_of_step(finished[0], 4, tmp_path / "job")).step == 6
     torch.testing.assert_close(output(tmp_path / "job"), output(finished[0]), rtol=0, atol=1e-12)
+
+
+def test_a_job_made_again_with_another_model_is_refused_but_may_take_the_checkpoint(finished, tmp_path):
+    other = train_spec(model={"config": LLAMA | {"hidden_act": "relu"}}, steps=5)
+    folder = copy_of_step(finished[0], 4, tmp_path / "job")
+    error = run_job(1, other, folder)
+    assert error.reason == "CheckpointMismatch" and "relu" in error.message
+    assert committed_steps(folder) == [4] and not (folder / "model").exists()
+    assert run_job(1, other, tmp_path / "heir", init_from="job/step-000000004").step == 5
+    assert run_job(1, other, tmp_path / "heir", init_from="job/step-000000004").step == 5
+
+
+def test_a_pretrained_model_is_the_same_on_a_volume_that_has_moved_and_no_other_is(tmp_path):
+    def tune(volume, model, steps):
+        data = {"files": [str(text)]}
+        spec = train_spec(model={"pretrained": f"{tmp_path / volume}/{model}"}, data=data, steps=steps)
+        return run_job(1, spec, tmp_path / volume / "job")
+
+    text = written(tmp_path / "a.txt", PROSE)
+    shutil.copytree(save_pretrained(tmp_path / "old/base", LLAMA), tmp_path / "old/instruct")
+    tune("old", "base", 1)
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert "/checkpoints/base" in tune("new", "instruct", 2).message
+    assert tune("new", "./base/", 2).step == 2
+
+
+def test_a_checkpoint_that_does_not_name_its_model_still_resumes(tmp_path):
+    run_ranks(1, _job_of_an_earlier_release, tmp_path / "job")
+    assert run_job(1, train_spec(steps=2), tmp_path / "job", forbid=["loop.randomize"]).step == 2
+
+
+def _job_of_an_earlier_release(folder):
+    def run(metadata, **state):
+        return Run(metadata={key: value for key, value in metadata.items() if key != "origin"}, **state)
+
+    with mock.patch("drawbar.Run", run):
+        one_rank(train_spec(steps=1), folder)
 
 
 def test_a_job_that_died_after_its_last_checkpoint_still_writes_the_model(finished, tmp_path):

@@ -83,6 +83,11 @@ class Run:
         return self._restored.path
 
     @property
+    def restored_own(self) -> bool:
+        """Whether the restored checkpoint is the job's own, and not the one that `initFrom` names."""
+        return self._restored.commit is not None
+
+    @property
     def restored_metadata(self) -> dict[str, Any]:
         return self._restored.metadata
 

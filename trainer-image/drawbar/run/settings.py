@@ -70,6 +70,11 @@ class Settings:
         return Path(self.at_start.root, self.at_start.folder) if self.at_start else None
 
 
+def job_checkpointing() -> wire.Checkpointing | None:
+    """None outside a job, and in one with no `spec.checkpoint`."""
+    return Settings(link.current(), None).at_start
+
+
 def claimant(checkpointing: wire.Checkpointing) -> Owner:
     attempt = int(os.environ.get(names.ATTEMPT_ENV, 0))
     return Owner(checkpointing.job, checkpointing.job_uid, checkpointing.job_created, attempt)

@@ -8,17 +8,20 @@ from typing import Any
 
 import drawbar
 from drawbar import FatalError
+from drawbar.run.settings import job_checkpointing
 from drawbar.signs import timed
 from drawbar.train import hub
 from drawbar.train.batches import Batches, prefetched
 from drawbar.train.cache import cache_root
 from drawbar.train.learner import Learner, build_learner
+from drawbar.train.origin import origin, require_same_origin
 from drawbar.train.output import check_output, write_output
 from drawbar.train.pretrained import load_pretrained
 from drawbar.train.ranks import Ranks, find_ranks, join
 from drawbar.train.skeleton import build_skeleton
 from drawbar.train.sources import gather_sources
 from drawbar.train.weights import randomize
+from drawbar_api.names import VOLUME_ROOT
 from drawbar_api.train import Train
 
 log = logging.getLogger(__name__)
@@ -39,8 +42,11 @@ def train(spec: Train) -> None:
         learner = build_learner(model, spec, ranks)
 
     digests = {"corpus": sources.corpus.digest, "corpus_mask": sources.corpus.mask_digest}
-    metadata = sources.description | digests
+    began_as = origin(spec, saving.root if (saving := job_checkpointing()) else VOLUME_ROOT)
+    metadata = sources.description | digests | {"origin": began_as}
     with drawbar.Run(model=learner.model, optimizer=learner.optimizer, metadata=metadata) as run:
+        if run.restored_own:
+            require_same_origin(run.restored_metadata.get("origin"), began_as)
         if run.resumed_from is None:
             _give_first_weights(model, spec, cache)
         elif ranks.rank == 0 and run.completed and _data_changed(run.restored_metadata, digests):
