@@ -2,16 +2,30 @@ import contextlib
 import os
 import signal
 import warnings
+from pathlib import Path
 
 import lightning
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    LearningRateFinder,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from drawbar import FatalError
+from drawbar.folder import committed_steps
 from drawbar.integrations.lightning import DrawbarCallback
+from drawbar.integrations.lightning_data import DataPosition
+from drawbar.run.generators import Generators
 from tests.ranks import preload, run_ranks
 from tests.run.support import Agent, checkpointing, network
 
@@ -50,23 +64,41 @@ class Module(lightning.LightningModule):
         return [optimizer], schedulers
 
 
-def fit(root, stop, loader=DataLoader, validate=False, **options):
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
-    module = Module(stop)
-    data = TensorDataset(torch.randn(12 * ranks, 7), torch.arange(12 * ranks))
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=ranks,
-        strategy="ddp" if ranks > 1 else "auto",
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        accumulate_grad_batches=2,
-        num_sanity_val_steps=0,
-        callbacks=[DrawbarCallback()],
-        **options,
-    )
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rows():
+    return TensorDataset(torch.randn(12 * world_size(), 7), torch.arange(12 * world_size()))
+
+
+def make_trainer(callbacks, **changes):
+    options = {
+        "accelerator": "cpu",
+        "devices": world_size(),
+        "strategy": "ddp" if world_size() > 1 else "auto",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "accumulate_grad_batches": 2,
+        "num_sanity_val_steps": 0,
+    }
+    return lightning.Trainer(callbacks=callbacks, **options | changes)
+
+
+def with_own_generator(data, **options):
+    return DataLoader(data, generator=torch.Generator().manual_seed(1), **options)
+
+
+def with_seeded_batches(data, batch_size, shuffle):
+    sampler = RandomSampler(data, generator=torch.Generator().manual_seed(1))
+    return DataLoader(data, batch_sampler=BatchSampler(sampler, batch_size, drop_last=False))
+
+
+def fit(root, stop, loader=DataLoader, validate=False, callbacks=list, **options):
+    module, data = Module(stop), rows()
+    trainer = make_trainer([*callbacks(), DrawbarCallback()], **options)
     with Agent(checkpointing(root)) as agent, contextlib.suppress(SystemExit):
         trainer.fit(module, loader(data, batch_size=2, shuffle=True), DataLoader(data) if validate else None)
     return module.seen, [each.tolist() for each in module.parameters()], agent.state
@@ -111,8 +143,19 @@ def test_plain_ddp_on_three_ranks_gets_one_warning(tmp_path):
         {"max_steps": 9, "validate": True, "val_check_interval": 2},
         {"max_epochs": 3, "loader": StatefulDataLoader},
         {"max_steps": 9, "loader": StatefulDataLoader},
+        {"max_epochs": 3, "loader": with_own_generator},
+        {"max_steps": 9, "loader": with_seeded_batches},
+        {"max_steps": 9, "callbacks": lambda: [EMAWeightAveraging(decay=0.9)]},
     ],
-    ids=["by epochs", "validating within epochs", "stateful by epochs", "stateful by steps"],
+    ids=[
+        "by epochs",
+        "validating within epochs",
+        "stateful by epochs",
+        "stateful by steps",
+        "own generator",
+        "sampler's generator",
+        "averaged",
+    ],
 )
 def test_so_does_one_process_whose_shuffle_comes_from_the_generators(tmp_path, options):
     plain, disturbed = stopped_at_every_step(tmp_path, 9, options)
@@ -120,3 +163,110 @@ def test_so_does_one_process_whose_shuffle_comes_from_the_generators(tmp_path, o
     assert disturbed[1] == plain[1]
     for epoch in range(3):
         assert sorted(row for at, rows in plain[0] if at == epoch for row in rows) == list(range(12))
+
+
+def test_a_checkpoint_without_the_loaders_generators_resumes(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(DataPosition, "state_dict", lambda _: Generators().state_dict())
+        fit(tmp_path, True, with_own_generator, max_steps=2)
+    seen, _, state = fit(tmp_path, False, with_own_generator, max_steps=2)
+    assert (len(seen), state.resumed.step, state.commit.step) == (2, 1, 2)
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_a_resume_with_no_step_left_ends_with_the_averaged_weights(tmp_path, batch_norm):
+    def weights(*drawbar):
+        module = Module(stop=False)
+        if batch_norm:
+            module.net.insert(1, torch.nn.BatchNorm1d(13))
+        averaging = StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None)
+        trainer = make_trainer([averaging, *drawbar], max_epochs=3, enable_progress_bar=True)
+        trainer.fit(module, DataLoader(rows(), batch_size=2, generator=torch.Generator()))
+        return [each.tolist() for each in module.state_dict().values()]
+
+    first, again = (weights(DrawbarCallback(directory=tmp_path, every_steps=1)) for _ in range(2))
+    assert first == again == weights()
+
+
+def test_a_job_that_is_given_more_epochs_goes_on_from_the_weights_before_averaging(tmp_path):
+    def weights(root, epochs):
+        return fit(root, False, callbacks=lambda: [EMAWeightAveraging(decay=0.9)], max_epochs=epochs)[1]
+
+    weights(tmp_path, 1)
+    assert weights(tmp_path, 2) == weights(tmp_path / "at once", 2)
+
+
+@pytest.mark.parametrize(
+    ("stopping", "options", "steps"),
+    [
+        ({"patience": 2}, {}, 9),
+        ({"patience": 1}, {"val_check_interval": 2}, 2),
+        ({"patience": 1}, {"min_epochs": 3}, 9),
+    ],
+    ids=["at an epoch's end", "within the first epoch", "put off"],
+)
+def test_an_early_stop_holds_after_a_resume(tmp_path, stopping, options, steps):
+    def attempt(root, stop):
+        callbacks = [EarlyStopping("val_loss", min_delta=100, **stopping)]
+        return fit(root, stop, validate=True, callbacks=lambda: callbacks, max_epochs=9, **options)
+
+    _, undisturbed, state = attempt(tmp_path / "undisturbed", False)
+    assert state.commit.step == steps
+    for _ in range(steps + 2):  # the last two find nothing left to do
+        _, weights, state = attempt(tmp_path, True)
+    assert (state.run, state.resumed.step, weights) == ("detached", steps, undisturbed)
+
+
+def best_after(root, epochs, folder="job", **settings):
+    best = ModelCheckpoint(monitor="val_loss", mode="max")
+    options = {"logger": CSVLogger(root), "enable_checkpointing": True, "max_epochs": epochs}
+    module, data = Module(stop=False), DataLoader(rows(), batch_size=2)
+    with Agent(checkpointing(root, folder=folder, **settings)):
+        make_trainer([best, DrawbarCallback()], **options).fit(module, data, data)
+    return Path(best.best_model_path).relative_to(root / "lightning_logs")
+
+
+def test_the_best_model_is_the_best_of_all_attempts_and_another_jobs_files_are_left_alone(tmp_path):
+    undisturbed = best_after(tmp_path / "undisturbed", 3)
+    assert undisturbed == best_after(tmp_path, 1) == best_after(tmp_path, 3)
+    assert best_after(tmp_path, 4, "heir", init_from="job/step-000000009").parts[0] != undisturbed.parts[0]
+    assert (tmp_path / "lightning_logs" / undisturbed).exists()
+
+
+def test_a_second_trainer_in_a_job_trains_from_its_own_start_and_leaves_the_checkpoints(tmp_path):
+    def steps_made(trainer):
+        module = Module(stop=False)
+        trainer.fit(module, DataLoader(rows(), batch_size=2))
+        return len(module.seen) // 2
+
+    with Agent(checkpointing(tmp_path)):
+        first = make_trainer([DrawbarCallback()], max_epochs=1)
+        assert steps_made(first) == 3
+        with pytest.warns(UserWarning, match="a job of its own"):
+            assert steps_made(make_trainer([DrawbarCallback()], max_epochs=3)) == 9
+        first.fit_loop.max_epochs = 2
+        assert steps_made(first) == 3
+    assert committed_steps(tmp_path / "team/job") == [3, 6]
+
+
+def test_the_tuners_steps_are_neither_counted_nor_saved(tmp_path):
+    def attempt(root, stop):
+        module, data = Module(stop=False), DataLoader(rows(), batch_size=2, shuffle=True)
+        trainer = make_trainer(
+            [DrawbarCallback()], max_steps=4, accumulate_grad_batches=1, default_root_dir=root
+        )
+        with Agent(checkpointing(root, every_steps=1, keep_last=99)), contextlib.suppress(SystemExit):
+            found = Tuner(trainer).lr_find(module, data, num_training=6, update_attr=False)
+            assert len(found.results["lr"]) == 6
+            module.stop = stop
+            trainer.fit(module, data)
+        return committed_steps(root / "team/job"), [each.tolist() for each in module.parameters()]
+
+    assert attempt(tmp_path, True)[0] == [1]
+    steps, weights = attempt(tmp_path, False)
+    assert (steps, weights) == ([1, 2, 3, 4], attempt(tmp_path / "undisturbed", False)[1])
+
+
+def test_a_search_inside_the_fit_is_refused(tmp_path):
+    with pytest.raises(FatalError, match=r"LearningRateFinder .* use the Tuner"):
+        fit(tmp_path, False, callbacks=lambda: [LearningRateFinder()], max_steps=1)

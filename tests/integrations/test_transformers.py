@@ -1,10 +1,11 @@
 import contextlib
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 import drawbar
 from drawbar.folder import committed_steps
@@ -104,3 +105,103 @@ def test_a_callback_added_late_needs_the_trainer(tmp_path):
     trainer.add_callback(DrawbarCallback())
     with pytest.raises(drawbar.FatalError, match=r"DrawbarCallback\(trainer\)"):
         trainer.train()
+
+
+def one_attempt(root, callbacks=(), **changes):
+    with Agent(checkpointing(root)) as agent, contextlib.suppress(SystemExit):
+        trainer = make_trainer(root, [DrawbarCallback(), *callbacks], **changes)
+        trainer.train()
+    return trainer, agent.state
+
+
+def result(trainer):
+    evaluations = [
+        (each["step"], each["eval_loss"]) for each in trainer.state.log_history if "eval_loss" in each
+    ]
+    best = trainer.state.best_model_checkpoint
+    return trainer.state.global_step, evaluations, best and Path(best).name, outcome(trainer)[1]
+
+
+BY_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+BY_STEP = {"save_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True}
+WORSENING = {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 30}
+
+
+@pytest.mark.parametrize(
+    ("changes", "patience"),
+    [
+        (BY_EPOCH | {"max_steps": 8}, None),
+        (BY_EPOCH | WORSENING | {"per_device_train_batch_size": 5}, 2),
+        (BY_STEP | WORSENING | {"eval_on_start": True}, 3),
+        (BY_STEP | WORSENING | {"restore_callback_states_from_checkpoint": True}, 2),
+    ],
+    ids=["by epochs", "early by epochs", "early by steps", "restored by the trainer"],
+)
+def test_stops_change_no_evaluation_no_best_model_and_no_early_stop(tmp_path, changes, patience):
+    def stopping():
+        return [EarlyStoppingCallback(patience)] if patience else []
+
+    plain = make_trainer(tmp_path / "plain", stopping(), **changes)
+    plain.train()
+    steps = plain.state.global_step
+    assert (steps < changes["max_steps"]) == bool(patience)
+    for attempt in range(steps + 2):  # the last two find nothing left to do
+        trainer, state = one_attempt(tmp_path, [Sigterm(), *stopping()], **changes)
+        assert state.resumed.step == min(attempt, steps)
+    assert result(trainer) == result(plain)
+
+
+def test_more_patience_or_a_job_that_takes_the_checkpoint_trains_on_after_an_early_stop(tmp_path):
+    changes = BY_STEP | WORSENING
+    assert one_attempt(tmp_path, [EarlyStoppingCallback(1)], **changes)[1].commit.step == 4
+    with Agent(checkpointing(tmp_path, folder="heir", init_from="team/job/step-000000004")) as agent:
+        make_trainer(tmp_path, [DrawbarCallback(), EarlyStoppingCallback(1)], **changes).train()
+    assert agent.state.commit.step == 6
+    assert one_attempt(tmp_path, [EarlyStoppingCallback(3)], **changes)[1].commit.step == 8
+
+
+def test_a_second_trainer_in_a_job_trains_as_it_would_alone_and_leaves_the_checkpoints(tmp_path):
+    second = {"max_steps": 9, "learning_rate": 0.1}
+    plain = make_trainer(tmp_path, [], **second)
+    plain.train()
+    for _ in range(2):
+        with Agent(checkpointing(tmp_path)):
+            make_trainer(tmp_path, [DrawbarCallback()]).train()
+            trainer = make_trainer(tmp_path, [DrawbarCallback()], **second)
+            with pytest.warns(UserWarning, match="a job of its own"):
+                trainer.train()
+        assert outcome(trainer) == outcome(plain)
+        assert committed_steps(tmp_path / "team/job") == [STEPS]
+
+
+def test_a_second_call_that_asks_to_resume_goes_on_and_is_saved(tmp_path):
+    with Agent(checkpointing(tmp_path)):
+        trainer = make_trainer(tmp_path, [DrawbarCallback()])
+        trainer.train()
+        trainer.args.max_steps = 9
+        trainer.train(resume_from_checkpoint=True)
+    assert committed_steps(tmp_path / "team/job") == [STEPS, 9]
+
+
+def test_a_trial_of_a_search_neither_resumes_nor_saves(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.hp_params", dict)  # no library for searches is installed
+    one_attempt(tmp_path, max_steps=2)
+    with Agent(checkpointing(tmp_path)):
+        trainer = make_trainer(tmp_path, [DrawbarCallback()])
+        trainer.train(trial={})
+    assert len(trainer.model.seen) == 2 * STEPS
+    assert committed_steps(tmp_path / "team/job") == [2]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"rows": torch.ones(7), "labels": index} for index in range(12))
+
+
+@pytest.mark.parametrize(("steps", "warned"), [(2, False), (4, True)])
+def test_a_resume_that_loses_its_place_in_a_stream_is_warned_of(tmp_path, recwarn, steps, warned):
+    for total in (steps, steps + 1):
+        trainer = make_trainer(tmp_path, [DrawbarCallback(directory=tmp_path / "job")], max_steps=total)
+        trainer.train_dataset = Stream()
+        trainer.train()
+    assert any("batches may repeat" in str(each.message) for each in recwarn) == warned

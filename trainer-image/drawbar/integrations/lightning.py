@@ -11,24 +11,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from drawbar.integrations import lightning_callbacks as others
+from drawbar.integrations.lightning_data import DataPosition, go_on_as_if_never_stopped
+from drawbar.integrations.stages import is_later_stage
 from drawbar.run import Run
-from drawbar.run.generators import Generators
-from drawbar.signs import FatalError, activity, alive
+from drawbar.signs import FatalError, alive
 
 _FILE = "lightning.ckpt"
-
-
-class _EpochStart:
-    """The generators as the epoch began. They decide its shuffle."""
-
-    def __init__(self) -> None:
-        self.generators = Generators().state_dict()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.generators
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.generators = state
 
 
 class DrawbarCallback(Callback):
@@ -37,38 +26,51 @@ class DrawbarCallback(Callback):
     def __init__(self, **options: Any) -> None:
         self._options = options
         self._run: Run | None = None
+        self._fitted: Trainer | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
+        goes_on = trainer is self._fitted  # a Trainer's next fit counts on from its last
+        if stage != "fit" or others.is_search(trainer) or (not goes_on and is_later_stage()):
             return
         found: list[Path] = []
-        self._epoch_start, self._first_epoch = _EpochStart(), True
+        self._fitted, self._data = trainer, DataPosition()
+        self._without_folders = others.without_folders(trainer)
         self._changes = contextlib.ExitStack()
         run = Run(
             save=lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False),
             load=lambda folder: found.append(folder / _FILE),
-            epoch_start=self._epoch_start,
+            epoch_start=self._data,
             **self._options,
         )
         self._run = self._changes.enter_context(run)
         self._sigterm = signal.getsignal(signal.SIGTERM)
-        self._restored = Generators().state_dict() if found else None
+        self._resumed = bool(found)
         if found:
+            self._data.note_restored()
             self._resume_from(trainer, found[-1])
+        self._wrap_fit(trainer, run)
         self._wrap_loops(trainer)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._run is not None and self._run.restored_own:
+            for callback in self._without_folders:
+                others.keep_folder(trainer, callback, checkpoint["callbacks"])
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._take_back_sigterm()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is None:
+            return
         self._take_back_sigterm()
         total = trainer.estimated_stepping_batches
         self._total = int(total) if math.isfinite(total) and total > 0 else None
         self._global_step = trainer.global_step
-        if self._restored and not trainer.fit_loop.restarted_mid_epoch:
-            _go_on_as_if_never_stopped(trainer)
-        if self._run is not None:
-            self._run._watch(trainer.model or pl_module)
+        if self._resumed and not trainer.fit_loop.restarted_mid_epoch:
+            go_on_as_if_never_stopped(trainer)
+        self._run._watch(trainer.model or pl_module)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -87,14 +89,27 @@ class DrawbarCallback(Callback):
         if self._run is not None and not trainer.sanity_checking:
             self._run.report(validation_loss=trainer.callback_metrics.get("val_loss"))
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._leave(None)
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._leave(None)  # with no step left to make, there was no on_train_end
-
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._leave(exception)
+
+    def _wrap_fit(self, trainer: Trainer, run: Run) -> None:
+        fit, end = trainer.fit_loop.run, trainer.fit_loop.on_run_end
+
+        def run_fit() -> None:
+            if run.restored_own and others.stopped_early(trainer):
+                trainer.should_stop = True
+            fit()
+            if self._run is not None:  # no step was left
+                self._leave(None)
+                if self._resumed:
+                    others.end_training(trainer)
+
+        def on_run_end() -> None:
+            self._leave(None)  # the last checkpoint is of the last step's weights, not of averaged ones
+            end()
+
+        self._replace(trainer.fit_loop, "run", run_fit)
+        self._replace(trainer.fit_loop, "on_run_end", on_run_end)
 
     def _wrap_loops(self, trainer: Trainer) -> None:
         """No event comes after all of a step: the other callbacks, the validation and the schedulers."""
@@ -106,9 +121,9 @@ class DrawbarCallback(Callback):
         )
 
         def on_epoch_start(fetcher: Any) -> None:
-            self._position_data(trainer, fetcher)
+            self._data.begin_epoch(trainer, fetcher)
             start_epoch(fetcher)
-            _go_on_as_if_never_stopped(trainer)
+            go_on_as_if_never_stopped(trainer)
 
         def on_batch_end(fetcher: Any) -> None:
             end_batch(fetcher)
@@ -148,39 +163,5 @@ class DrawbarCallback(Callback):
 
     def _take_back_sigterm(self) -> None:
         """Lightning's handler would exit with 0, and with no checkpoint."""
-        if threading.current_thread() is threading.main_thread():
+        if self._run is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm)
-
-    def _position_data(self, trainer: Trainer, fetcher: Any) -> None:
-        """Lightning resumes an epoch with its first batch again, unless the loader keeps its own state."""
-        first, restored = self._first_epoch, self._restored
-        self._first_epoch, self._restored = False, None
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready if restored else 0
-        stateful = all(hasattr(loader, "load_state_dict") for loader in fetcher.combined_loader.flattened)
-        if done and not stateful:
-            Generators().load_state_dict(self._epoch_start.generators)
-            iter(fetcher)
-            with activity("skipping the batches already trained on"):
-                for _ in range(done):
-                    next(fetcher, None)
-                    alive()
-            fetcher.fetched -= done  # Lightning adds them next
-        if restored:
-            Generators().load_state_dict(restored)
-        if not done:
-            self._epoch_start.generators = Generators().state_dict()
-            # Lightning made its first iterator earlier, from generators that nobody kept.
-            if first and not restored and not stateful:
-                iter(fetcher)
-
-
-def _go_on_as_if_never_stopped(trainer: Trainer) -> None:
-    """Loops that know of a restart skip validations and schedulers, and may count an empty epoch."""
-    epochs = trainer.fit_loop
-    if states := epochs._combined_loader_states_to_load:  # which Lightning leaves unread between epochs
-        assert epochs._combined_loader is not None and epochs._data_fetcher is not None
-        epochs._combined_loader._load_state_dicts(states)
-        iter(epochs._data_fetcher)
-        states.clear()
-    for loop in (epochs, epochs.epoch_loop, epochs.epoch_loop.val_loop):
-        loop.on_iteration_done()

@@ -3,15 +3,26 @@
 import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_utils import SaveStrategy, get_last_checkpoint
+from transformers import (
+    EarlyStoppingCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+from transformers.trainer_utils import SaveStrategy, get_last_checkpoint, has_length
 
+from drawbar.integrations.stages import is_later_stage
 from drawbar.run import Run
 from drawbar.signs import FatalError, alive
+
+_LOST_PLACE = "Trainer does not find its place in data of no length after the first epoch: batches may repeat"
 
 
 class DrawbarCallback(TrainerCallback):
@@ -26,7 +37,7 @@ class DrawbarCallback(TrainerCallback):
         self._run: Run | None = None
         self._changes = contextlib.ExitStack()
         self._tokens = 0
-        self._stepped = False
+        self._stepped = self._epoch_ended = False
         if trainer is not None:
             self._adopt(trainer)
 
@@ -41,19 +52,31 @@ class DrawbarCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if self._run is None:
+        if self._trainer is None:
             raise FatalError(
                 "BadScript", "add_callback needs the trainer: trainer.add_callback(DrawbarCallback(trainer))"
             )
+        if self._run is None:
+            return
         self._run._watch(self._trainer.model_wrapped)
         self._tokens = state.num_input_tokens_seen
-        if state.global_step >= state.max_steps:
+        stopped_early = False
+        if self._run.restored_own:
+            stopped_early = _restore_callbacks(self._trainer)
+            # The first attempt made it, and another would count against early stopping.
+            self._changes.enter_context(_replaced(args, eval_on_start=False))
+            if (state.epoch or 0) > 1 and not has_length(self._trainer.callback_handler.train_dataloader):
+                warnings.warn(_LOST_PLACE, stacklevel=1)
+        if stopped_early or state.global_step >= state.max_steps:
             # A Trainer that resumes from its last step would make one more.
             self._changes.enter_context(_replaced(self._trainer, _run_epoch=lambda *_, **__: None))
             control.should_training_stop = True
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._stepped = True
+        self._stepped, self._epoch_ended = True, False
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._epoch_ended = True
 
     def on_log(self, *_: Any, logs: dict[str, Any] | None = None, **__: Any) -> None:
         if self._run is not None and logs:
@@ -69,6 +92,10 @@ class DrawbarCallback(TrainerCallback):
     def _train(
         self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **named: Any
     ) -> Any:
+        trial = rest[0] if rest else named.get("trial")
+        # A search's trials, and a later call that does not ask to resume, each start at step 0.
+        if trial is not None or (not resume_from_checkpoint and is_later_stage()):
+            return train(resume_from_checkpoint, *rest, **named)
         trainer = self._trainer
         found: list[Path] = []
         after_step = functools.partial(self._after_step, trainer._maybe_log_save_evaluate)
@@ -92,7 +119,9 @@ class DrawbarCallback(TrainerCallback):
         """Not `on_step_end`, where a stop would skip the step's logging and evaluation."""
         log_save_evaluate(*rest, **named)
         state, run = self._trainer.state, self._run
-        if run is not None and self._stepped:
+        # An epoch's own evaluation and save come in a second call, and a resume would skip them.
+        more_to_come = not self._epoch_ended and _ends_epoch(state, self._trainer.control)
+        if run is not None and self._stepped and not more_to_come:
             self._stepped = False
             if seen := state.num_input_tokens_seen - self._tokens:
                 run.report(tokens=seen / self._trainer.args.world_size)
@@ -109,6 +138,28 @@ class DrawbarCallback(TrainerCallback):
             save_strategy=SaveStrategy.NO,  # or this folder could be recorded as the best checkpoint
         ):
             trainer._save_checkpoint(trainer.model_wrapped, None)
+
+
+def _ends_epoch(state: TrainerState, control: TrainerControl) -> bool:
+    return control.should_training_stop or control.should_epoch_stop or (state.epoch or 0) % 1 == 0
+
+
+def _restore_callbacks(trainer: Any) -> bool:
+    """Returns whether early stopping has run out of patience. The script's own settings stay."""
+    callbacks = trainer.callback_handler.callbacks
+    for name, saved in trainer.state.stateful_callbacks.items():
+        alike = [each for each in callbacks if type(each).__name__ == name]
+        # Of several of one class, each save appends to a list.
+        for callback, state in zip(
+            alike[::-1], saved[::-1] if isinstance(saved, list) else [saved], strict=False
+        ):
+            for attribute, value in state.get("attributes", {}).items():
+                setattr(callback, attribute, value)
+    return any(
+        each.early_stopping_patience_counter >= max(1, each.early_stopping_patience)
+        for each in callbacks
+        if isinstance(each, EarlyStoppingCallback)
+    )
 
 
 @contextlib.contextmanager
