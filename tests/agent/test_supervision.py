@@ -65,6 +65,21 @@ def test_a_rank_that_had_already_failed_keeps_its_failure_through_a_halt(worker)
     assert report.failure.message == "rank 0 exited with code 1: ZeroDivisionError: division by zero"
 
 
+@pytest.mark.parametrize(
+    ("crash", "end", "expected"),
+    [
+        ("SIGABRT", "1 / 0", (1, "rank 0 exited with code 1: ZeroDivisionError: division by zero")),
+        ("SIGSEGV", "sys.exit(42)", (42, "rank 0 exited with code 42")),
+        ("SIGABRT", "pass", (134, "rank 0 was killed by SIGABRT")),
+    ],
+)
+def test_a_crash_on_the_way_out_does_not_hide_why_the_script_failed(worker, crash, end, expected):
+    no_core = "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+    handler = f"atexit.register(signal.raise_signal, signal.{crash})"
+    failure = worker.run(python(f"import atexit, resource, signal, sys; {no_core}; {handler}; {end}")).failure
+    assert (failure.exit_code, failure.message) == expected
+
+
 def test_a_fatal_error_is_reported_with_its_own_reason(worker):
     failure = worker.run(
         python("from drawbar.signs import FatalError as F; raise F('BadData', 'row 3')")

@@ -116,7 +116,11 @@ class RankProcess:
 
     def ended(self, code: int, after_oom_kill: bool) -> None:
         self.read_link()
-        when = self.leaving.time if self.leaving and self.leaving.code else time.time()
+        when = time.time()
+        if self.leaving and self.leaving.code:
+            when = self.leaving.time
+            # A library's threads can crash an exiting Python, and would hide the script's own failure.
+            code = self.leaving.code if -code in (signal.SIGABRT, signal.SIGSEGV) else code
         self.exit = self.exit or causes.Exit(code, when, after_oom_kill)
 
     def is_dying(self) -> bool:
