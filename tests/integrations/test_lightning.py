@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import signal
 import warnings
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     EMAWeightAveraging,
+    GradientAccumulationScheduler,
     LearningRateFinder,
     ModelCheckpoint,
     StochasticWeightAveraging,
@@ -18,7 +20,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from torch.optim import lr_scheduler
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from drawbar import FatalError
@@ -125,6 +127,20 @@ def test_two_ranks_stopped_after_every_step_repeat_none_and_skip_no_data(tmp_pat
     assert results[0][0][0] != results[1][0][0]
 
 
+def with_weights(data, batch_size, shuffle):
+    generator = torch.Generator().manual_seed(1)
+    return DataLoader(
+        data, batch_size, sampler=WeightedRandomSampler([1] * len(data), len(data), generator=generator)
+    )
+
+
+def test_so_do_two_ranks_that_share_out_a_sampler_with_its_own_generator(tmp_path):
+    for plain, disturbed in run_ranks(
+        2, stopped_at_every_step, tmp_path, 7, {"max_steps": 7, "loader": with_weights}
+    ):
+        assert disturbed == plain
+
+
 def warnings_of_a_fit(root):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -217,12 +233,50 @@ def test_an_early_stop_holds_after_a_resume(tmp_path, stopping, options, steps):
     assert (state.run, state.resumed.step, weights) == ("detached", steps, undisturbed)
 
 
+def test_an_early_stop_holds_only_for_the_fit_and_the_callback_that_decided_it(tmp_path):
+    def fits(count, stop=False, threshold=100, **settings):
+        stopping = [EarlyStopping("val_loss", patience=1, min_delta=threshold)] if threshold else []
+        module, data = Module(stop), DataLoader(rows(), batch_size=2)
+        trainer = make_trainer([*stopping, DrawbarCallback()], max_epochs=9)
+        with Agent(checkpointing(tmp_path, **settings)) as agent, contextlib.suppress(SystemExit):
+            for _ in range(count):
+                trainer.fit(module, data, data)
+        return agent.state.commit.step
+
+    assert fits(1) == 6
+    heir = {"folder": "heir", "init_from": "team/job/step-000000006"}
+    assert [fits(1, stop=True, **heir), fits(1, **heir)] == [7, 9]
+    assert fits(2) == 9
+    assert fits(1, threshold=None) == 27
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "steps"),
+    [
+        (lambda: [StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None)], 24),
+        (lambda: [GradientAccumulationScheduler({1: 2, 3: 3})], 14),
+    ],
+    ids=["averaging", "accumulating"],
+)
+def test_what_a_callback_sets_up_for_an_epoch_holds_after_a_resume_within_it(tmp_path, callbacks, steps):
+    def attempt(root, stop):
+        return fit(root, stop, callbacks=callbacks, max_epochs=4, accumulate_grad_batches=1)
+
+    _, undisturbed, state = attempt(tmp_path / "undisturbed", False)
+    assert state.commit.step == steps
+    for _ in range(steps + 1):
+        _, weights, state = attempt(tmp_path, True)
+    assert (state.run, state.resumed.step, weights) == ("detached", steps, undisturbed)
+
+
 def best_after(root, epochs, folder="job", **settings):
     best = ModelCheckpoint(monitor="val_loss", mode="max")
     options = {"logger": CSVLogger(root), "enable_checkpointing": True, "max_epochs": epochs}
     module, data = Module(stop=False), DataLoader(rows(), batch_size=2)
     with Agent(checkpointing(root, folder=folder, **settings)):
-        make_trainer([best, DrawbarCallback()], **options).fit(module, data, data)
+        trainer = make_trainer([best, DrawbarCallback()], **options)
+        trainer.validate(module, data)
+        trainer.fit(module, data, data)
     return Path(best.best_model_path).relative_to(root / "lightning_logs")
 
 
@@ -231,6 +285,11 @@ def test_the_best_model_is_the_best_of_all_attempts_and_another_jobs_files_are_l
     assert undisturbed == best_after(tmp_path, 1) == best_after(tmp_path, 3)
     assert best_after(tmp_path, 4, "heir", init_from="job/step-000000009").parts[0] != undisturbed.parts[0]
     assert (tmp_path / "lightning_logs" / undisturbed).exists()
+
+
+def test_best_scores_whose_files_are_gone_are_dropped(tmp_path):
+    shutil.rmtree(tmp_path / "lightning_logs" / best_after(tmp_path, 1).parent)
+    assert (tmp_path / "lightning_logs" / best_after(tmp_path, 3)).exists()
 
 
 def test_a_second_trainer_in_a_job_trains_from_its_own_start_and_leaves_the_checkpoints(tmp_path):

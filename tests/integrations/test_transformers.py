@@ -205,3 +205,27 @@ def test_a_resume_that_loses_its_place_in_a_stream_is_warned_of(tmp_path, recwar
         trainer.train_dataset = Stream()
         trainer.train()
     assert any("batches may repeat" in str(each.message) for each in recwarn) == warned
+
+
+def test_one_callback_serves_the_trainer_that_trains(tmp_path):
+    shared = [DrawbarCallback(directory=tmp_path / "job")]
+    make_trainer(tmp_path, shared).evaluate()
+    make_trainer(tmp_path, shared).train()
+    assert committed_steps(tmp_path / "job") == [STEPS]
+    late = make_trainer(tmp_path, [])
+    late.add_callback(*shared)
+    with pytest.raises(drawbar.FatalError, match="needs the trainer"):
+        late.train()
+
+
+def test_a_second_trainer_that_resumes_does_so_from_its_own_checkpoint(tmp_path):
+    second = {"max_steps": 9, "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 4}
+    plain = make_trainer(tmp_path, [], **second)
+    plain.train()
+    shared = [DrawbarCallback()]
+    with Agent(checkpointing(tmp_path)), pytest.warns(UserWarning, match="a job of its own"):
+        make_trainer(tmp_path, shared).train()
+        trainer = make_trainer(tmp_path, shared, **second)
+        trainer.train(str(tmp_path / "output/checkpoint-4"))
+    assert outcome(trainer)[1] == outcome(plain)[1]
+    assert committed_steps(tmp_path / "team/job") == [STEPS]

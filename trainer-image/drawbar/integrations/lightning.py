@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from drawbar.integrations import lightning_callbacks as others
 from drawbar.integrations.lightning_data import DataPosition, go_on_as_if_never_stopped
@@ -18,6 +19,7 @@ from drawbar.run import Run
 from drawbar.signs import FatalError, alive
 
 _FILE = "lightning.ckpt"
+_STOPPED_EARLY = "drawbar_stopped_early"
 
 
 class DrawbarCallback(Callback):
@@ -27,14 +29,15 @@ class DrawbarCallback(Callback):
         self._options = options
         self._run: Run | None = None
         self._fitted: Trainer | None = None
+        self._without_folders: list[ModelCheckpoint] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        goes_on = trainer is self._fitted  # a Trainer's next fit counts on from its last
-        if stage != "fit" or others.is_search(trainer) or (not goes_on and is_later_stage()):
+        self._without_folders += others.without_folders(trainer)
+        self._goes_on = trainer is self._fitted  # a Trainer's next fit counts on from its last
+        if stage != "fit" or others.is_search(trainer) or (not self._goes_on and is_later_stage()):
             return
         found: list[Path] = []
         self._fitted, self._data = trainer, DataPosition()
-        self._without_folders = others.without_folders(trainer)
         self._changes = contextlib.ExitStack()
         run = Run(
             save=lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False),
@@ -44,17 +47,24 @@ class DrawbarCallback(Callback):
         )
         self._run = self._changes.enter_context(run)
         self._sigterm = signal.getsignal(signal.SIGTERM)
-        self._resumed = bool(found)
+        self._resumed, self._stopped_early = bool(found), False
         if found:
             self._data.note_restored()
             self._resume_from(trainer, found[-1])
-        self._wrap_fit(trainer, run)
+        self._wrap_fit(trainer)
         self._wrap_loops(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.should_stop and others.stopped_early(trainer):  # Lightning would resume and train on
+            checkpoint[_STOPPED_EARLY] = True
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self._run is not None and self._run.restored_own:
+            self._stopped_early = _STOPPED_EARLY in checkpoint and not self._goes_on
             for callback in self._without_folders:
                 others.keep_folder(trainer, callback, checkpoint["callbacks"])
 
@@ -92,11 +102,11 @@ class DrawbarCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._leave(exception)
 
-    def _wrap_fit(self, trainer: Trainer, run: Run) -> None:
+    def _wrap_fit(self, trainer: Trainer) -> None:
         fit, end = trainer.fit_loop.run, trainer.fit_loop.on_run_end
 
         def run_fit() -> None:
-            if run.restored_own and others.stopped_early(trainer):
+            if self._stopped_early and others.stopped_early(trainer):  # unless the callback is gone
                 trainer.should_stop = True
             fit()
             if self._run is not None:  # no step was left
@@ -121,6 +131,8 @@ class DrawbarCallback(Callback):
         )
 
         def on_epoch_start(fetcher: Any) -> None:
+            if self._resumed and epochs.restarted_mid_epoch:
+                others.reenter_epoch(trainer)
             self._data.begin_epoch(trainer, fetcher)
             start_epoch(fetcher)
             go_on_as_if_never_stopped(trainer)

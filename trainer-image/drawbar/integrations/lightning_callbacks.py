@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import (
     BatchSizeFinder,
     EarlyStopping,
+    GradientAccumulationScheduler,
     LearningRateFinder,
     ModelCheckpoint,
     StochasticWeightAveraging,
@@ -29,7 +30,7 @@ def is_search(trainer: Trainer) -> bool:
 
 
 def stopped_early(trainer: Trainer) -> bool:
-    """Lightning restores what EarlyStopping decided, and then trains on."""
+    """Whether EarlyStopping has ever decided to, in this fit or in one whose checkpoint it began from."""
     return any(
         each.stopped_epoch or getattr(each, "stopping_reason_message", None)  # which tells of epoch 0
         for each in _of_kind(trainer, EarlyStopping)
@@ -37,7 +38,7 @@ def stopped_early(trainer: Trainer) -> bool:
 
 
 def without_folders(trainer: Trainer) -> list[ModelCheckpoint]:
-    """Before their setup, which puts them under a logger's version: another one at each start."""
+    """Before their first setup, which puts them under a logger's version: another one at each start."""
     return [each for each in _of_kind(trainer, ModelCheckpoint) if each.dirpath is None]
 
 
@@ -46,6 +47,12 @@ def keep_folder(trainer: Trainer, callback: ModelCheckpoint, saved: Mapping[str,
     folder = saved.get(callback.state_key, {}).get("dirpath")
     if folder and callback.file_exists(folder, trainer):
         callback.dirpath = folder
+
+
+def reenter_epoch(trainer: Trainer) -> None:
+    """A resume within an epoch skips this hook, in which these set the epoch up. They can do so twice."""
+    for callback in _of_kind(trainer, GradientAccumulationScheduler, StochasticWeightAveraging):
+        callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
 
 def end_training(trainer: Trainer) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 
 from drawbar.run.generators import Generators
@@ -65,9 +66,11 @@ class DataPosition:
 
 
 def _generators_of(loader: Any) -> list[torch.Generator]:
-    sampler, batch_sampler = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
-    parts = (loader, sampler, batch_sampler, getattr(batch_sampler, "sampler", None))
-    found = (getattr(part, "generator", None) for part in parts)
+    batches = getattr(loader, "batch_sampler", None)
+    samplers: list[Any] = [getattr(each, "sampler", None) for each in (loader, batches)]
+    wrappers: list[Any] = [each for each in samplers if isinstance(each, DistributedSamplerWrapper)]
+    samplers += [each.dataset._sampler for each in wrappers]
+    found = (getattr(part, "generator", None) for part in (loader, batches, *samplers))
     return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
 
 

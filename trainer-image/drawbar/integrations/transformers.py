@@ -33,7 +33,8 @@ class DrawbarCallback(TrainerCallback):
 
     def __init__(self, trainer: Trainer | None = None, **options: Any) -> None:
         self._options = options
-        self._trainer: Any = None
+        self._trainer: Any = None  # the last whose training was saved
+        self._in_train = False
         self._run: Run | None = None
         self._changes = contextlib.ExitStack()
         self._tokens = 0
@@ -44,15 +45,16 @@ class DrawbarCallback(TrainerCallback):
     def on_init_end(self, *_: Any, **__: Any) -> None:
         # No event hands over the trainer, and none comes before it chooses what to resume from.
         frame = inspect.currentframe()
-        while frame is not None and self._trainer is None:
+        while frame is not None:
             if isinstance(caller := frame.f_locals.get("self"), Trainer):
                 self._adopt(caller)
+                return
             frame = frame.f_back
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if self._trainer is None:
+        if not self._in_train:
             raise FatalError(
                 "BadScript", "add_callback needs the trainer: trainer.add_callback(DrawbarCallback(trainer))"
             )
@@ -85,17 +87,26 @@ class DrawbarCallback(TrainerCallback):
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         alive()
 
-    def _adopt(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._trainer.train = functools.partial(self._train, trainer.train)
+    def _adopt(self, trainer: Any) -> None:
+        trainer.train = functools.partial(self._train, trainer, trainer.train)
 
     def _train(
-        self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **named: Any
+        self,
+        trainer: Trainer,
+        train: Callable[..., Any],
+        resume_from_checkpoint: Any = None,
+        *rest: Any,
+        **named: Any,
     ) -> Any:
         trial = rest[0] if rest else named.get("trial")
-        # A search's trials, and a later call that does not ask to resume, each start at step 0.
-        if trial is not None or (not resume_from_checkpoint and is_later_stage()):
-            return train(resume_from_checkpoint, *rest, **named)
+        goes_on = trainer is self._trainer and resume_from_checkpoint  # any other call starts at step 0
+        with _replaced(self, _in_train=True):
+            if trial is not None or (not goes_on and is_later_stage()):
+                return train(resume_from_checkpoint, *rest, **named)
+            self._trainer = trainer
+            return self._train_in_a_run(lambda start: train(start, *rest, **named), resume_from_checkpoint)
+
+    def _train_in_a_run(self, train: Callable[[Any], Any], start: Any) -> Any:
         trainer = self._trainer
         found: list[Path] = []
         after_step = functools.partial(self._after_step, trainer._maybe_log_save_evaluate)
@@ -106,9 +117,9 @@ class DrawbarCallback(TrainerCallback):
             changes.enter_context(
                 _replaced(trainer, _load_best_model=functools.partial(self._finish, trainer._load_best_model))
             )
-            if found and not (resume_from_checkpoint := get_last_checkpoint(str(found[-1]))):
+            if found and not (start := get_last_checkpoint(str(found[-1]))):
                 raise FatalError("CheckpointMismatch", f"{found[-1]} was not written by a Trainer")
-            return train(resume_from_checkpoint, *rest, **named)
+            return train(start)
 
     def _finish(self, load_best_model: Callable[[], None]) -> None:
         """The last checkpoint is of the last step's weights, not of the best ones."""
