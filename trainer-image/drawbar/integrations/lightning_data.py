@@ -19,18 +19,17 @@ class DataPosition:
         self._at_start = Generators().state_dict()
         self._own: list[torch.Generator] = []
         self._restored: dict[str, Any] | None = None
-        self._own_restored: list[bytes] = []
         self._first_epoch = True
 
     def state_dict(self) -> dict[str, Any]:
         return self._at_start | {_OWN_NOW: self._own_states()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._at_start, self._own_restored = state, state.get(_OWN_NOW, [])
+        self._at_start = state
 
     def note_restored(self) -> None:
         """Before Lightning's own start draws from the generators."""
-        self._restored = Generators().state_dict() | {_OWN_AT_START: self._own_restored}
+        self._restored = Generators().state_dict() | {_OWN_AT_START: self._at_start.get(_OWN_NOW, [])}
 
     def begin_epoch(self, trainer: Trainer, fetcher: Any) -> None:
         """Lightning resumes an epoch with its first batch again, unless the loader keeps its own state."""

@@ -62,13 +62,13 @@ class DrawbarCallback(TrainerCallback):
             return
         self._run._watch(self._trainer.model_wrapped)
         self._tokens = state.num_input_tokens_seen
-        stopped_early = False
         if self._run.restored_own:
-            stopped_early = _restore_callbacks(self._trainer)
+            _restore_callbacks(self._trainer)
             # The first attempt made it, and another would count against early stopping.
             self._changes.enter_context(_replaced(args, eval_on_start=False))
             if (state.epoch or 0) > 1 and not has_length(self._trainer.callback_handler.train_dataloader):
                 warnings.warn(_LOST_PLACE, stacklevel=1)
+        stopped_early = self._run.restored_own and _out_of_patience(self._trainer.callback_handler.callbacks)
         if stopped_early or state.global_step >= state.max_steps:
             # A Trainer that resumes from its last step would make one more.
             self._changes.enter_context(_replaced(self._trainer, _run_epoch=lambda *_, **__: None))
@@ -155,17 +155,19 @@ def _ends_epoch(state: TrainerState, control: TrainerControl) -> bool:
     return control.should_training_stop or control.should_epoch_stop or (state.epoch or 0) % 1 == 0
 
 
-def _restore_callbacks(trainer: Any) -> bool:
-    """Returns whether early stopping has run out of patience. The script's own settings stay."""
+def _restore_callbacks(trainer: Any) -> None:
+    """Their counts, in place. The script's own settings stay."""
     callbacks = trainer.callback_handler.callbacks
     for name, saved in trainer.state.stateful_callbacks.items():
         alike = [each for each in callbacks if type(each).__name__ == name]
         # Of several of one class, each save appends to a list.
-        for callback, state in zip(
-            alike[::-1], saved[::-1] if isinstance(saved, list) else [saved], strict=False
-        ):
+        newest_first = saved[::-1] if isinstance(saved, list) else [saved]
+        for callback, state in zip(reversed(alike), newest_first, strict=False):
             for attribute, value in state.get("attributes", {}).items():
                 setattr(callback, attribute, value)
+
+
+def _out_of_patience(callbacks: list[TrainerCallback]) -> bool:
     return any(
         each.early_stopping_patience_counter >= max(1, each.early_stopping_patience)
         for each in callbacks
