@@ -329,3 +329,53 @@ def test_the_tuners_steps_are_neither_counted_nor_saved(tmp_path):
 def test_a_search_inside_the_fit_is_refused(tmp_path):
     with pytest.raises(FatalError, match=r"LearningRateFinder .* use the Tuner"):
         fit(tmp_path, False, callbacks=lambda: [LearningRateFinder()], max_steps=1)
+
+
+@pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("steps", [2, 3, 4])
+def test_a_job_that_is_given_more_steps_goes_on_in_the_epoch_that_was_cut_short(tmp_path, loader, steps):
+    seen, *_ = fit(tmp_path, False, loader, max_steps=steps)
+    assert fit(tmp_path, False, loader, max_steps=steps)[0] == []
+    more, weights, _ = fit(tmp_path, False, loader, max_steps=8)
+    assert (seen + more, weights) == fit(tmp_path / "at once", False, loader, max_steps=8)[:2]
+
+
+@pytest.mark.parametrize("every_steps", [1, None])
+@pytest.mark.parametrize(
+    "averaging",
+    [
+        lambda: StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None),
+        lambda: EMAWeightAveraging(decay=0.9, update_every_n_steps=0, update_starting_at_epoch=0),
+    ],
+    ids=["stochastic", "by epochs"],
+)
+def test_a_resume_with_no_step_left_has_the_end_of_an_epoch_that_was_cut_short(
+    tmp_path, averaging, every_steps
+):
+    def result(folder, *drawbar):
+        module, latest = Module(stop=False), ModelCheckpoint(tmp_path / folder)
+        options = {"max_epochs": 3, "max_steps": 8, "enable_checkpointing": True}
+        trainer = make_trainer([averaging(), latest, *drawbar], **options)
+        trainer.fit(module, DataLoader(rows(), batch_size=2, generator=torch.Generator()))
+        weights = [each.tolist() for each in module.parameters()]
+        return weights, trainer.current_epoch, Path(latest.best_model_path).name
+
+    first, again = (
+        result("own", DrawbarCallback(directory=tmp_path / "job", every_steps=every_steps)) for _ in range(2)
+    )
+    assert first == again == result("plain")
+
+
+@pytest.mark.parametrize("stop", [False, True])
+def test_a_trainers_next_fit_begins_a_new_epoch_as_in_plain_lightning(tmp_path, stop):
+    def seen_in_two_fits(stop, *drawbar):
+        module = Module(stop)
+        trainer = make_trainer(list(drawbar), max_steps=2)
+        with Agent(checkpointing(tmp_path)), contextlib.suppress(SystemExit):
+            trainer.fit(module, DataLoader(rows(), batch_size=2))
+            trainer.fit_loop.epoch_loop.max_steps = 4
+            trainer.fit(module, DataLoader(rows(), batch_size=2))
+        return module.seen
+
+    seen = [each for _ in range(5) for each in seen_in_two_fits(stop, DrawbarCallback())]
+    assert seen == seen_in_two_fits(False)

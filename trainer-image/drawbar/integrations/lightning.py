@@ -13,13 +13,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from drawbar.integrations import lightning_callbacks as others
-from drawbar.integrations.lightning_data import DataPosition, go_on_as_if_never_stopped
+from drawbar.integrations.lightning_data import (
+    DataPosition,
+    close_epoch,
+    go_on_as_if_never_stopped,
+    reopen_epoch,
+)
 from drawbar.integrations.stages import is_later_stage
 from drawbar.run import Run
 from drawbar.signs import FatalError, alive
 
 _FILE = "lightning.ckpt"
 _STOPPED_EARLY = "drawbar_stopped_early"
+_CUT_SHORT = "drawbar_cut_short"  # which of the trainer's fits ended before its epoch did
 
 
 class DrawbarCallback(Callback):
@@ -29,6 +35,7 @@ class DrawbarCallback(Callback):
         self._options = options
         self._run: Run | None = None
         self._fitted: Trainer | None = None
+        self._fits, self._cut_short = 0, False
         self._without_folders: list[ModelCheckpoint] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -38,6 +45,7 @@ class DrawbarCallback(Callback):
             return
         found: list[Path] = []
         self._fitted, self._data = trainer, DataPosition()
+        self._fits, self._cut_short = self._fits + 1 if self._goes_on else 1, False
         self._changes = contextlib.ExitStack()
         run = Run(
             save=lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False),
@@ -59,12 +67,16 @@ class DrawbarCallback(Callback):
     ) -> None:
         if trainer.should_stop and others.stopped_early(trainer):  # Lightning would resume and train on
             checkpoint[_STOPPED_EARLY] = True
+        if self._cut_short:
+            checkpoint[_CUT_SHORT] = self._fits
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self._run is not None and self._run.restored_own:
             self._stopped_early = _STOPPED_EARLY in checkpoint and not self._goes_on
+            if checkpoint.get(_CUT_SHORT) == self._fits:
+                reopen_epoch(checkpoint)
             for callback in self._without_folders:
                 others.keep_folder(trainer, callback, checkpoint["callbacks"])
 
@@ -112,6 +124,7 @@ class DrawbarCallback(Callback):
             if self._run is not None:  # no step was left
                 self._leave(None)
                 if self._resumed:
+                    close_epoch(trainer)
                     others.end_training(trainer)
 
         def on_run_end() -> None:
@@ -139,11 +152,14 @@ class DrawbarCallback(Callback):
 
         def on_batch_end(fetcher: Any) -> None:
             end_batch(fetcher)
-            if not trainer.is_last_batch:  # resumed from there, Lightning would skip the epoch's end
+            # Resumed from an epoch's last batch, Lightning would skip the epoch's end.
+            if not trainer.is_last_batch and not batches.done:
                 self._end_step(trainer)
 
         def on_epoch_end() -> None:
+            cut_short = batches.done and not batches._num_ready_batches_reached()
             end_epoch()
+            self._cut_short = cut_short
             self._end_step(trainer)
 
         self._replace(batches, "on_run_start", on_epoch_start)

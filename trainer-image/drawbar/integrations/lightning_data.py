@@ -1,4 +1,4 @@
-"""Puts Lightning's training data back where a checkpoint left it."""
+"""Puts Lightning's training data and epoch back where a checkpoint left them."""
 
 from typing import Any
 
@@ -83,3 +83,18 @@ def go_on_as_if_never_stopped(trainer: Trainer) -> None:
         states.clear()
     for loop in (epochs, epochs.epoch_loop, epochs.epoch_loop.val_loop):
         loop.on_iteration_done()
+
+
+def reopen_epoch(checkpoint: dict[str, Any]) -> None:
+    """Lightning counts an epoch that was cut short as done, so a job given more steps would drop its rest."""
+    checkpoint["epoch"] -= 1
+    for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
+        counts["processed"] -= 1
+        counts["completed"] -= 1
+
+
+def close_epoch(trainer: Trainer) -> None:
+    progress = trainer.fit_loop.epoch_progress
+    if progress.current.completed < progress.current.ready:
+        progress.increment_processed()
+        progress.increment_completed()
