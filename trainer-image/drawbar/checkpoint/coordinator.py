@@ -8,6 +8,7 @@ from typing import Any
 from drawbar.checkpoint.errors import Damaged, StorageError, UnsupportedState
 from drawbar.checkpoint.holdings import Holdings, read_description
 from drawbar.checkpoint.manifest import FileRecord, Manifest, TensorRecord, tensors_json, write_manifest
+from drawbar.checkpoint.meshes import Doubtful, on_several_meshes, require_replicas
 from drawbar.checkpoint.plan import assign, find_differing, shares
 from drawbar.checkpoint.routes import weakest
 from drawbar.checkpoint.values import merge
@@ -23,6 +24,7 @@ class Coordinator:
         self._differing: list[tuple[str, ...]] | None = None
         self._tensors: dict[str, TensorRecord] = {}
         self._tensors_json = ""
+        self._doubtful: Doubtful = {}
         self._per_rank: list[str] = []
         self._differing_keys: list[str] = []
 
@@ -44,7 +46,11 @@ class Coordinator:
             self._tensors = assign(holdings, differing)
             self._tensors_json = tensors_json(self._tensors)
             self._differing = differing
-            new_shares = list(shares(self._tensors, catalogues))
+            self._doubtful = on_several_meshes(catalogues)
+            new_shares = [
+                {**share, "doubtful": self._doubtful.get(catalogue)}
+                for share, catalogue in zip(shares(self._tensors, catalogues), catalogues, strict=True)
+            ]
 
         keys = dict.fromkeys(key for offer in offers for key in offer["trees"])
         own_keys = [key for key in keys if len({offer["trees"].get(key) for offer in offers}) > 1]
@@ -53,6 +59,10 @@ class Coordinator:
             {"share": new_shares[rank], "own_tensors": differing[rank], "own_keys": own_keys}
             for rank in self._ranks
         ]
+
+    def compare_meshes(self, prints: list[str]) -> list[None]:
+        require_replicas([self._holdings[rank] for rank in self._ranks], self._doubtful, prints)
+        return [None] * len(prints)
 
     def write_manifest(
         self, folder: Path, reports: list[dict[str, Any]], step: int | None, metadata: str, has_files: bool

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,6 +22,8 @@ def shard_name(rank: int, suffix: str) -> str:
 
 
 class Destination(Protocol):
+    path: Path
+
     def prepare(self) -> tuple[Path, str]:
         """Creates an empty folder to write in. Returns it, and a suffix for the shards' names."""
 
@@ -34,26 +37,26 @@ class NewFolder:
     """A folder whose parent must exist: a job fences off stale workers by renaming that parent."""
 
     def __init__(self, folder: Path, commit: Callable[[], Any] | None) -> None:
-        self._folder = folder.absolute()
+        self.path = folder.absolute()
         self._commit = commit
         self._unfinished = False
 
     def prepare(self) -> tuple[Path, str]:
-        lookups.refresh(self._folder.parent)
-        self._folder.mkdir()
+        lookups.refresh(self.path.parent)
+        self.path.mkdir()
         self._unfinished = True
-        return self._folder, ""
+        return self.path, ""
 
     def commit(self) -> Any:
         outcome = self._commit() if self._commit else None
         if not self._commit:
-            durable.sync(self._folder.parent)
+            durable.sync(self.path.parent)
         self._unfinished = False
         return outcome
 
     def discard(self) -> None:
         if self._unfinished:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.rmtree(self.path, ignore_errors=True)
 
 
 class AnyPath:
@@ -64,55 +67,52 @@ class AnyPath:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path.absolute()
         self._staging: Path | None = None
         self._moved_in: list[Path] = []
 
     def prepare(self) -> tuple[Path, str]:
-        lookups.refresh(self._path)
-        self._path = self._path.resolve()
-        token = secrets.token_hex(4)
-        prefix = hidden_prefix(self._path)
-        if self._path.exists():
+        lookups.refresh(self.path)
+        self.path = self.path.resolve()
+        if self.path.exists():
             self._refuse_anything_else()
-            parent, suffix = self._path, f"-{token}"
+            parent, suffix = self.path, f"-{secrets.token_hex(4)}"
         else:
-            parent, suffix = self._path.parent, ""
+            parent, suffix = self.path.parent, ""
             make_durably(parent)
-        remove_leftovers(parent, prefix)
-        self._staging = parent / f"{prefix}{token}"
-        self._staging.mkdir()
+        self._staging = make_sole_staging(parent, hidden_prefix(self.path))
         return self._staging, suffix
 
     def _refuse_anything_else(self) -> None:
-        if not self._path.is_dir():
-            raise StorageError(f"{self._path} is a file, and a checkpoint is a folder")
-        existing = self._path / manifest.NAME
+        if not self.path.is_dir():
+            raise StorageError(f"{self.path} is a file, and a checkpoint is a folder")
+        existing = self.path / manifest.NAME
         if existing.exists() and not self._shards():
             with existing.open("rb") as file:
                 if not manifest.OPENING.match(file.read(64)):
                     raise StorageError(f"{existing} is not Drawbar's, and would be overwritten")
 
     def _shards(self) -> list[Path]:
-        return [entry for entry in self._path.iterdir() if _SHARD.fullmatch(entry.name)]
+        return [entry for entry in self.path.iterdir() if _SHARD.fullmatch(entry.name)]
 
     def commit(self) -> None:
         assert self._staging
-        if self._staging.parent != self._path:
-            self._staging.rename(self._path)
-            durable.sync(self._path.parent)
+        if self._staging.parent != self.path:
+            self._staging.rename(self.path)
+            durable.sync(self.path.parent)
             return
         outdated = self._shards()
         for shard in list(self._staging.glob("*.safetensors")):
-            self._moved_in.append(shard.rename(self._path / shard.name))
-        durable.sync(self._path)
+            self._moved_in.append(shard.rename(self.path / shard.name))
+        durable.sync(self.path)
         # A rename that reports an error may still have happened, so from here on the new shards stay.
         self._moved_in = []
-        (self._staging / manifest.NAME).replace(self._path / manifest.NAME)
-        durable.sync(self._path)
+        (self._staging / manifest.NAME).replace(self.path / manifest.NAME)
+        durable.sync(self.path)
         for shard in outdated:
             shard.unlink(missing_ok=True)
-        self._staging.rmdir()
+        with suppress(FileNotFoundError):  # another save has begun since the commit
+            self._staging.rmdir()
 
     def discard(self) -> None:
         for shard in self._moved_in:
@@ -126,15 +126,31 @@ def hidden_prefix(path: Path) -> str:
     return f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}.unfinished-"
 
 
-def remove_leftovers(parent: Path, prefix: str) -> None:
-    """Of processes that were killed."""
-    for entry in parent.iterdir():
-        if entry.name.startswith(prefix):
-            shutil.rmtree(entry, ignore_errors=True)
+def hidden_name(prefix: str) -> str:
+    return f"{prefix}{secrets.token_hex(4)}"
 
 
-def make_durably(folder: Path) -> None:
-    if not folder.exists():
-        make_durably(folder.parent)
+def make_sole_staging(parent: Path, prefix: str) -> Path:
+    """Removes the folders of other writers, dead or alive, so that two can never commit at once."""
+    staging = parent / hidden_name(prefix)
+    _remove_others(staging, prefix)  # a full disk has no room for the folder until then
+    staging.mkdir()
+    _remove_others(staging, prefix)  # of two that begin together, at least one sees the other
+    return staging
+
+
+def _remove_others(staging: Path, prefix: str) -> None:
+    for entry in list(staging.parent.iterdir()):
+        if entry.name.startswith(prefix) and entry != staging:
+            doomed = entry
+            with suppress(OSError):  # or its writer could commit what is left of it
+                doomed = entry.rename(entry.with_name(hidden_name(prefix)))
+            shutil.rmtree(doomed, ignore_errors=True)
+
+
+def make_durably(folder: Path, below: Path | None = None) -> None:
+    """`below` is not made again if it is gone."""
+    if folder != below and not folder.exists():
+        make_durably(folder.parent, below)
         folder.mkdir(exist_ok=True)
         durable.sync(folder.parent)

@@ -18,6 +18,7 @@ class Kind(NamedTuple):
     dtype: str
     shape: Shape
     first_holder_writes: bool
+    mesh_size: int
 
 
 class Holding(NamedTuple):
@@ -28,6 +29,7 @@ class Holding(NamedTuple):
     shape: Shape
     box: Box
     first_holder_writes: bool
+    mesh_size: int = 0  # of a DTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +47,14 @@ class Holdings(NamedTuple):
 
 
 def describe(holdings: Iterable[Holding]) -> tuple[str, list[Box]]:
-    parts: dict[tuple[str, Shape, bool, Box], int] = {}
+    parts: dict[tuple[str, Shape, bool, int, Box], int] = {}
     numbers = {
-        name: parts.setdefault((dtype, shape, first_holder_writes, box), len(parts))
-        for name, dtype, shape, box, first_holder_writes in holdings
+        name: parts.setdefault((dtype, shape, first_holder_writes, mesh_size, box), len(parts))
+        for name, dtype, shape, box, first_holder_writes, mesh_size in holdings
     }
-    text = json.dumps([[part[:3] for part in parts], numbers])
+    text = json.dumps([[part[:-1] for part in parts], numbers])
     # Names are long and much alike, and rank 0 receives them from every rank.
-    return base64.b64encode(zlib.compress(text.encode(), 1)).decode(), [part[3] for part in parts]
+    return base64.b64encode(zlib.compress(text.encode(), 1)).decode(), [part[-1] for part in parts]
 
 
 def read_description(description: Any, known: dict[str, Catalogue]) -> Holdings:
@@ -60,5 +62,7 @@ def read_description(description: Any, known: dict[str, Catalogue]) -> Holdings:
     text, boxes = description
     if text not in known:
         kinds, numbers = json.loads(zlib.decompress(base64.b64decode(text)))
-        known[text] = Catalogue(text, [Kind(dtype, tuple(shape), by) for dtype, shape, by in kinds], numbers)
+        known[text] = Catalogue(
+            text, [Kind(dtype, tuple(shape), *rest) for dtype, shape, *rest in kinds], numbers
+        )
     return Holdings(known[text], [shared_box(tuple(start), tuple(size)) for start, size in boxes])

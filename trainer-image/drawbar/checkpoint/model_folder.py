@@ -1,11 +1,10 @@
 """Where an export goes."""
 
-import secrets
 import shutil
 from pathlib import Path
 
 from drawbar import durable
-from drawbar.checkpoint.destinations import hidden_prefix, make_durably, remove_leftovers
+from drawbar.checkpoint.destinations import hidden_name, hidden_prefix, make_durably, make_sole_staging
 from drawbar.checkpoint.errors import StorageError
 
 CONFIG = "config.json"
@@ -27,9 +26,7 @@ class ModelFolder:
         # An empty folder may be a mount point, or somebody's working directory, so it is filled in place.
         parent = out if entries == [] else out.parent
         make_durably(parent)
-        remove_leftovers(parent, prefix)
-        self.staging, self._earlier = (parent / f"{prefix}{secrets.token_hex(4)}" for _ in range(2))
-        self.staging.mkdir()
+        self.staging, self._earlier = make_sole_staging(parent, prefix), parent / hidden_name(prefix)
 
     def commit(self) -> None:
         durable.sync(self.staging)

@@ -34,7 +34,7 @@ def find_differing(catalogues: Sequence[Catalogue], prints: Sequence[str]) -> li
         for (name, number), found in zip(
             catalogue.numbers.items(), fingerprints.split(",")[:-1], strict=True
         ):
-            dtype, shape, _ = catalogue.kinds[number]
+            dtype, shape, *_ = catalogue.kinds[number]
             if first.setdefault(name, (dtype, shape, found)) != (dtype, shape, found):
                 if not found:
                     raise UnsupportedState(f"the ranks disagree on the dtype or shape of {name}")
@@ -56,7 +56,7 @@ def assign(holdings: Sequence[Holdings], differing: Sequence[Collection[str]]) -
     tiles = functools.cache(tile)
     for held, names in alike:
         rank, number = held[0]
-        dtype, shape, _ = holdings[rank].catalogue.kinds[number]
+        dtype, shape, *_ = holdings[rank].catalogue.kinds[number]
         holders = _holders(holdings, held, shape)
         if not tiles(tuple(holders), shape):
             raise UnsupportedState(

@@ -1,11 +1,13 @@
 """One rank's part in a save: agree on a plan, write a shard, learn whether the whole was committed."""
 
 import json
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,8 @@ from drawbar.checkpoint.tensors import fingerprint
 from drawbar.checkpoint.verification import list_files, seal_files, share_out
 from drawbar.checkpoint.writer import Piece, ShardWriter, Written
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -52,6 +56,7 @@ class CachedPlan:
     coordinator: Coordinator
     holdings: list[Holding] | None = None
     pieces: list[tuple[str, Box]] = field(default_factory=list)
+    doubtful: list[str] | None = None  # None on all ranks, or on none
 
 
 class Save:
@@ -70,6 +75,11 @@ class Save:
     def begin(self, state: Mapping[str, Any], *, background: bool, overlap: bool) -> None:
         try:
             order = self._peers.decide(lambda: self._offer(state, background), self._give_orders)
+            if (share := order["share"]) is not None:
+                self._plan.pieces = pieces_of(self._found.items, share)
+                self._plan.doubtful = share["doubtful"]
+            if self._plan.doubtful is not None:
+                self._peers.decide(self._doubtful_prints, self._plan.coordinator.compare_meshes)
         except BaseException:
             self._plan.holdings = None
             self._discard()
@@ -77,8 +87,6 @@ class Save:
         self._folder = Path(order["folder"])
         self._shard = shard_name(self._peers.rank, order["suffix"])
         found, self._found = self._found, Collected()
-        if order["share"] is not None:
-            self._plan.pieces = pieces_of(found.items, order["share"])
         own_keys = set(order["own_keys"])
         self._trees = {
             key: text for key, text in found.trees.items() if key in own_keys or self._peers.rank == 0
@@ -99,7 +107,7 @@ class Save:
 
     def _offer(self, state: Mapping[str, Any], background: bool) -> dict[str, Any]:
         options = self._options
-        if isinstance(options.step, bool) or not isinstance(options.step, int | None):
+        if isinstance(options.step, bool) or not isinstance(options.step, Integral | None):
             raise UnsupportedState(f"step is {options.step!r}, and must be an integer")
         try:
             self._metadata = json.dumps(dict(options.metadata or {}) if self._peers.rank == 0 else {})
@@ -107,7 +115,9 @@ class Save:
             raise UnsupportedState(f"metadata must be JSON: {error}") from None
         self._found = found = collect(state, options.per_rank)
         holdings = [
-            Holding(name, item.local.dtype, item.local.shape, item.local.box, item.is_buffer)
+            Holding(
+                name, item.local.dtype, item.local.shape, item.local.box, item.is_buffer, item.local.mesh_size
+            )
             for name, item in found.items.items()
         ]
         changed, self._plan.holdings = holdings != self._plan.holdings, holdings
@@ -119,6 +129,7 @@ class Save:
             for item in found.items.values()
         )
         return {
+            "path": str(self._destination.path),
             "holdings": describe(holdings) if changed else None,
             "prints": "".join(f"{text}," for text in prints),
             "trees": {key: xxhash.xxh3_128_hexdigest(text.encode()) for key, text in found.trees.items()},
@@ -127,8 +138,19 @@ class Save:
             "demand": _demand(found) if background else Demand({}, 0, 0),
         }
 
+    def _doubtful_prints(self) -> str:
+        items = self._found.items
+        return " ".join(fingerprint(items[name].local.tensor, False) for name in self._plan.doubtful or ())
+
     def _give_orders(self, offers: list[dict[str, Any]]) -> list[dict[str, Any]]:
         orders = self._plan.coordinator.orders(offers)
+        paths = [offer["path"] for offer in offers]
+        if other := next((path for path in paths if path != paths[0]), None):
+            logger.warning(
+                "The ranks save together in %s, and not in %s (alone=True gives each its own)",
+                paths[0],
+                other,
+            )
         folder, suffix = self._destination.prepare()
         if self._options.write_files:
             (folder / FILES_FOLDER).mkdir()
@@ -196,8 +218,9 @@ class Save:
 
     def _commit(self, reports: list[dict[str, Any]]) -> list[Any]:
         options = self._options
+        step = None if options.step is None else int(options.step)
         manifest = self._plan.coordinator.write_manifest(
-            self._folder, reports, options.step, self._metadata, has_files=options.write_files is not None
+            self._folder, reports, step, self._metadata, has_files=options.write_files is not None
         )
         return [(manifest.bytes, manifest.io, self._destination.commit())] * len(reports)
 

@@ -23,7 +23,11 @@ class Local(NamedTuple):
     dtype: str
     shape: Shape  # of the whole tensor
     box: Box
-    distributed: bool
+    mesh_size: int  # 0 unless it is a DTensor
+
+    @property
+    def distributed(self) -> bool:
+        return self.mesh_size > 0
 
     @property
     def identity(self) -> Hashable:
@@ -58,7 +62,7 @@ class Locator:
             _NAMES[local.dtype],
             whole.size,
             box,
-            distributed,
+            tensor.device_mesh.size() if distributed else 0,  # type: ignore[attr-defined]
         )
 
     def _box(self, tensor: Any, local: torch.Tensor, path: KeyPath) -> Box:

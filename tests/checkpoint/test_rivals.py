@@ -1,0 +1,77 @@
+"""Saves that name the same path and should not, or different ones."""
+
+import contextlib
+import itertools
+import logging.handlers
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from drawbar.checkpoint import Checkpointer, StorageError, load, save
+from drawbar.checkpoint.destinations import AnyPath
+from drawbar.checkpoint.saving import SaveOptions
+from tests.ranks import run_ranks
+
+
+def start(path, value):
+    """A save that has its folder, as another process would have."""
+    state = {"t": torch.tensor(value)}
+    rival = Checkpointer(alone=True)._new_save(AnyPath(path), SaveOptions())
+    rival.begin(state, background=False, overlap=False)
+    return rival
+
+
+@contextlib.contextmanager
+def before_call(name, number, act):
+    real, calls = getattr(os, name), itertools.count()
+
+    def call(*arguments, **options):
+        if next(calls) == number:
+            act()
+        return real(*arguments, **options)
+
+    with mock.patch.object(os, name, call):
+        yield
+
+
+@pytest.mark.parametrize("call", ["replace", "unlink", "rmdir"])
+def test_two_saves_that_begin_together_leave_a_whole_checkpoint(tmp_path, call):
+    save({"t": torch.tensor(0)}, tmp_path)
+    rivals, committed = {}, []
+
+    def finish(value):
+        with contextlib.suppress(StorageError):
+            if rival := rivals.pop(value, None):
+                rival.finish()
+                committed.append(value)
+
+    with before_call("mkdir", 0, lambda: rivals.update({1: start(tmp_path, 1)})):
+        rivals[2] = start(tmp_path, 2)
+    with before_call(call, 0, lambda: finish(1)):
+        finish(2)
+    finish(1)
+    load(state := {}, tmp_path)
+    assert committed == [state["t"].item()]
+
+
+def test_a_save_is_no_failure_if_another_begins_after_its_commit(tmp_path):
+    save({"t": torch.tensor(0)}, tmp_path)
+    with before_call("unlink", 0, lambda: start(tmp_path, 2)):
+        save({"t": torch.tensor(1)}, tmp_path)
+    load(state := {}, tmp_path)
+    assert state["t"] == 1
+
+
+def warnings_of_saves(folder):
+    logging.getLogger("drawbar").addHandler(log := logging.handlers.BufferingHandler(9))
+    for name in ("same", f"rank{dist.get_rank()}"):
+        save({"t": torch.ones(1)}, folder / name)
+    return [record.getMessage() for record in log.buffer]
+
+
+def test_ranks_that_name_different_paths_are_told_that_only_one_is_used(tmp_path):
+    (warning,), others = run_ranks(2, warnings_of_saves, tmp_path)
+    assert f"together in {tmp_path}/rank0, and not in {tmp_path}/rank1" in warning and not others
