@@ -5,15 +5,17 @@ called once the tensors have been read, that finishes the job and gives the valu
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from drawbar.checkpoint import optimizers
+from drawbar.checkpoint.containers import Refiller, children, is_sequence, like
 from drawbar.checkpoint.errors import StateMismatch
+from drawbar.checkpoint.handover import hand_to_module, hand_to_object
 from drawbar.checkpoint.naming import ParameterNames, Unwrapper
 from drawbar.checkpoint.targets import Targets
 from drawbar.checkpoint.tensors import is_dtensor
@@ -36,28 +38,19 @@ def _some(keys: list[Any]) -> str:
     return ", ".join(map(repr, keys[:5])) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
 
 
-def _children(value: Any) -> Iterable[Any]:
-    if isinstance(value, Mapping):
-        return value.values()
-    return value if isinstance(value, list | tuple | deque) else ()
-
-
 def loads_in_place(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or is_stateful(value) or any(map(loads_in_place, _children(value)))
+    return isinstance(value, torch.Tensor) or is_stateful(value) or any(map(loads_in_place, children(value)))
 
 
 def _has_tensors(saved: Any) -> bool:
-    return isinstance(saved, StoredTensor) or any(map(_has_tensors, _children(saved)))
-
-
-def _is_sequence(saved: Any) -> bool:
-    return type(saved) in (list, tuple, deque)
+    return isinstance(saved, StoredTensor) or any(map(_has_tensors, children(saved)))
 
 
 class Matcher:
     def __init__(self, targets: Targets, state: Mapping[str, Any]) -> None:
         self._targets = targets
         self._parameter_names = ParameterNames(state)
+        self._refill = Refiller()
 
     def into(self, saved: Any, target: Any, path: KeyPath) -> Finish:
         """Fills the caller's own tensors, objects and containers."""
@@ -72,12 +65,12 @@ class Matcher:
             return self.stateful(saved, target, path, reuse=_has_tensors(saved))
         if not loads_in_place(target):
             finish = self.rebuilt(saved, None, path)
-            return lambda: _refill(target, finish())
+            return lambda: self._refill(target, finish())
         if isinstance(target, Mapping) and isinstance(saved, Mapping):
             return self._mapping(saved, target, path)
-        if isinstance(target, list | tuple | deque) and _is_sequence(saved) and len(saved) == len(target):
+        if isinstance(target, list | tuple | deque) and is_sequence(saved) and len(saved) == len(target):
             items = [self.into(saved[index], item, (*path, index)) for index, item in enumerate(target)]
-            return lambda: _refill(target, _like(saved, [finish() for finish in items]))
+            return lambda: self._refill(target, like(saved, [finish() for finish in items]))
         raise StateMismatch(f"{dotted(path)} is {_kind(target)}, but was saved as {_kind(saved)}")
 
     def rebuilt(self, saved: Any, old: Any, path: KeyPath, parameter: torch.Tensor | None = None) -> Finish:
@@ -97,21 +90,40 @@ class Matcher:
                 for key, item in saved.items()
             }
             return lambda: type(saved)({key: finish() for key, finish in entries.items()})  # type: ignore[call-arg]
-        if _is_sequence(saved):
-            before = dict(enumerate(old)) if _is_sequence(old) else {}
+        if is_sequence(saved):
+            before = dict(enumerate(old)) if is_sequence(old) else {}
             items = [self.rebuilt(item, before.get(i), (*path, i), parameter) for i, item in enumerate(saved)]
-            return lambda: _like(saved, [finish() for finish in items])
+            return lambda: like(saved, [finish() for finish in items])
         return lambda: saved
 
     def stateful(self, saved: Any, target: Any, path: KeyPath, reuse: bool) -> Finish:
         """Calls `state_dict` only to `reuse` its tensors: it can make a loader start its workers."""
-        value = self.rebuilt(saved, target.state_dict() if reuse else None, path)
+        old = target.state_dict() if reuse else None
+        if reuse and optimizers.wraps_sharded(target, saved, old):
+            value = self._wrapped_optimizer(saved, old, target, path)
+        else:
+            value = self.rebuilt(saved, old, path)
 
         def finish() -> Any:
-            target.load_state_dict(value())
+            if reuse:
+                hand_to_object(target, value())
+            else:
+                target.load_state_dict(value())
             return target
 
         return finish
+
+    def _wrapped_optimizer(self, saved: Any, old: Any, wrapper: Any, path: KeyPath) -> Finish:
+        """A fresh one has no state that would show how to shard what was saved."""
+        parameters = dict(enumerate(optimizers.parameters_of(wrapper)))
+        state = {
+            index: self.rebuilt(
+                value, old["state"].get(index), (*path, "state", index), parameters.get(index)
+            )
+            for index, value in saved["state"].items()
+        }
+        rest = self.rebuilt({**saved, "state": None}, old, path)
+        return lambda: {**rest(), "state": {index: finish() for index, finish in state.items()}}
 
     def _mapping(self, saved: Mapping[Any, Any], target: Mapping[Any, Any], path: KeyPath) -> Finish:
         # Plain values may come and go. Tensors may not.
@@ -119,7 +131,7 @@ class Matcher:
         offered = {key for key, item in saved.items() if key in target or _has_tensors(item)}
         require_same_keys(offered, wanted, dotted(path))
         entries = {key: self.into(item, target.get(key), (*path, key)) for key, item in saved.items()}
-        return lambda: _refill(target, {key: finish() for key, finish in entries.items()})
+        return lambda: self._refill(target, {key: finish() for key, finish in entries.items()})
 
     def _module(self, saved: Mapping[str, Any], module: nn.Module, path: KeyPath) -> Finish:
         unwrapped = Unwrapper(module)
@@ -135,9 +147,7 @@ class Matcher:
 
         def finish() -> nn.Module:
             own.update({key: finish_entry() for key, finish_entry in entries.items()})
-            # The tensors are in place already, and this call takes time quadratic in a module's children.
-            if any(map(_takes_part_in_loading, module.modules())):
-                module.load_state_dict(own)
+            hand_to_module(module, own, path)
             return module
 
         return finish
@@ -150,7 +160,8 @@ class Matcher:
                 f"{dotted(path)} has {len(optimizer.param_groups)} parameter groups, "
                 f"but was saved with {len(saved_groups)}"
             )
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = optimizers.parameters_of(optimizer)
+        checked = optimizers.is_torchs_own(optimizer)
         by_position = all(isinstance(name, int) for group in saved_groups for name in group["params"])
         positions: dict[str | int, int] = {}
         groups = []
@@ -160,12 +171,16 @@ class Matcher:
             advice = " (parameters are named after the modules in the same state)"
             where = f"parameter group {number} of {dotted(path)}"
             require_same_keys(dict.fromkeys(saved_groups[number]["params"]), wanted, where, advice)
+            if checked:
+                optimizers.require_same_kind(saved_groups[number], optimizer, path)
             positions.update(wanted)
             groups.append({**saved_groups[number], "params": indexes})
 
         state = {}
         for name, value in saved["state"].items():
             parameter = parameters[positions[name]] if name in positions else None
+            if checked and parameter is not None and isinstance(value, Mapping):
+                optimizers.require_shapes(value, parameter, self._targets, (*path, "state", name))
             old = None if parameter is None else optimizer.state.get(parameter)
             state[positions.get(name, name)] = self.rebuilt(value, old, (*path, "state", name), parameter)
         rest = self.rebuilt({**saved, "param_groups": groups, "state": None}, None, path)
@@ -175,59 +190,13 @@ class Matcher:
             optimizer.load_state_dict({**rest(), "state": values})
             for index, parameter in enumerate(parameters):
                 if isinstance(values.get(index), Mapping):
-                    _undo_casts(values[index], optimizer.state[parameter])
+                    optimizers.undo_casts(values[index], optimizer.state[parameter])
             return optimizer
 
         return finish
 
 
-def _undo_casts(saved: Mapping[str, Any], loaded: dict[str, Any]) -> None:
-    """torch casts state to its parameter's dtype, which rounds the float32 moments of bfloat16 weights."""
-    for key, value in saved.items():
-        cast = loaded.get(key)
-        if key != "step" and isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor):
-            loaded[key] = cast if cast.dtype == value.dtype else value.to(cast.device)
-
-
-def _takes_part_in_loading(module: nn.Module) -> bool:
-    hooks = (
-        module._state_dict_hooks,
-        module._load_state_dict_pre_hooks,
-        module._load_state_dict_post_hooks,
-    )
-    methods = (
-        "state_dict",
-        "_save_to_state_dict",
-        "load_state_dict",
-        "_load_from_state_dict",
-        "set_extra_state",
-    )
-    return any(hooks) or any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
-
-
-def _like(saved: Any, items: list[Any]) -> Any:
-    return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
-
-
-def _refill(target: Any, value: Any) -> Any:
-    """Puts the value into the caller's container if it can: the caller may know that by another name."""
-    if isinstance(target, MutableMapping) and isinstance(value, Mapping):
-        for key in [key for key in target if key not in value]:
-            del target[key]
-        for key, item in value.items():
-            target[key] = item
-        return value if type(target) is dict and type(value) is not dict else target
-    if isinstance(target, list) and isinstance(value, list):
-        target[:] = value
-        return target
-    arrays = isinstance(target, np.ndarray) and isinstance(value, np.ndarray)
-    if arrays and (target.dtype, target.shape) == (value.dtype, value.shape) and target.flags.writeable:
-        target[...] = value
-        return target
-    return value
-
-
 def _kind(value: Any) -> str:
     if isinstance(value, StoredTensor | torch.Tensor):
         return "a tensor"
-    return f"a {type(value).__name__}" + (f" of {len(value)}" if _is_sequence(value) else "")
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if is_sequence(value) else "")

@@ -106,7 +106,8 @@ _KEYS = Encoder()
 
 
 def is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    owner = type(value) if isinstance(value, dict) else value  # an attribute dict answers to any name
+    return hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
