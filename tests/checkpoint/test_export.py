@@ -228,6 +228,7 @@ def test_a_text_part_saved_with_its_whole_models_config_is_published_as_itself(
         ({"model_type": "t5"}, "no causal language model"),
         ({"model_type": "unheard-of"}, "unheard-of"),
         ({"num_hidden_layers": 1}, "MixtralForCausalLM has no weight model.layers.1."),
+        ({"num_hidden_layers": 3}, "has a weight model.layers.2.* that was not saved"),
         ({"num_local_experts": 4}, r"of shape \[3, "),
     ],
 )
@@ -243,3 +244,48 @@ def test_publishing_loads_no_attention_that_the_config_names(tmp_path, key):
     save({"model": new_model(CONFIGS["llama"])}, tmp_path / "c")
     export(tmp_path / "c", tmp_path / "out", config=CONFIGS["llama"] | {key: "absent"}, published=True)
     assert "lm_head.weight" in load_file(tmp_path / "out/model.safetensors")
+
+
+WRAPPED = {
+    "averaged": torch.optim.swa_utils.AveragedModel,
+    "compiled": lambda model: torch.compile(model, backend="eager").state_dict(),
+    "twice": lambda model: torch.nn.DataParallel(torch.nn.DataParallel(model)).state_dict(),
+}
+
+
+@pytest.mark.parametrize("published", [False, True])
+@pytest.mark.parametrize("wrap", WRAPPED.values(), ids=WRAPPED)
+def test_the_model_inside_a_wrapper_is_exported(tmp_path, wrap, published):
+    model = new_model(CONFIGS["tied llama"])
+    save({"model": wrap(model)}, tmp_path / "c", metadata=describe_model(model.config))
+    export(tmp_path / "c", tmp_path / "out", published=published)
+    assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("published", [False, True])
+def test_weights_that_layers_share_are_exported_for_each(tmp_path, published):
+    model = new_model(CONFIGS["tied llama"])
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    save({"model": model}, tmp_path / "c", metadata=describe_model(model.config))
+    export(tmp_path / "c", tmp_path / "out", published=published)
+    assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
+    assert "lm_head.weight" not in load_file(tmp_path / "out/model.safetensors")
+
+
+@pytest.mark.parametrize("name", ["base_model.model.lm_head.weight", "lm_head.base_layer.weight"])
+def test_a_model_with_adapters_is_not_exported(tmp_path, name):
+    save({"model": {name: torch.ones(1)}}, tmp_path / "c", metadata=DESCRIBED)
+    with pytest.raises(StateMismatch, match="merge_and_unload"):
+        export(tmp_path / "c", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def save_own_weight(path):
+    save({"model": {"w": torch.tensor([torch.distributed.get_rank()])}}, path, metadata=DESCRIBED)
+
+
+def test_an_export_says_if_the_ranks_weights_differed(tmp_path, caplog):
+    run_ranks(2, save_own_weight, tmp_path / "c")
+    export(tmp_path / "c", tmp_path / "out")
+    assert "model differed between the ranks" in caplog.text
+    assert load_file(tmp_path / "out/model.safetensors")["w"] == 0

@@ -5,7 +5,8 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -23,7 +24,7 @@ from drawbar.checkpoint.reader import Reader, Request
 from drawbar.checkpoint.replacement import minding_replacement
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.tensors import TORCH_DTYPES
-from drawbar.checkpoint.values import StoredTensor, decode
+from drawbar.checkpoint.weights import may_be_tied, saved_weights
 
 if TYPE_CHECKING:
     from drawbar.checkpoint.published import Publisher
@@ -85,7 +86,7 @@ def export(
 
         publisher = Publisher(config)
         config = publisher.config
-    weights = _weights(manifest, key, dtype, keep_ties=config.get("tie_word_embeddings") is not False)
+    weights = _weights(manifest, key, dtype, publisher.is_tied if publisher else partial(may_be_tied, config))
     config = _parts_in(dtype, config) if dtype else config
     config = {name: value for name, value in config.items() if name != "torch_dtype"}
     config["dtype"] = next((weight.dtype for weight in weights if weight.dtype in FLOATS), "float32")
@@ -105,7 +106,7 @@ def export(
                 index = {"metadata": {"total_size": sum(map(_size, entries))}, "weight_map": places}
                 files["model.safetensors.index.json"] = _json(index)
             for name, content in files.items():
-                make_durably((destination.staging / name).parent)
+                make_durably((destination.staging / name).parent, below=destination.staging)
                 with durable.synced(destination.staging / name) as file:
                     file.write(content)
             destination.commit()
@@ -128,21 +129,15 @@ def _json(document: Mapping[str, Any]) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
 
 
-def _weights(manifest: Manifest, key: str, dtype: str | None, keep_ties: bool) -> list[_Weight]:
+def _weights(
+    manifest: Manifest, key: str, dtype: str | None, is_tied: Callable[[str], bool]
+) -> list[_Weight]:
+    weights = []
     with malformed(f"the saved value of {key}"):
-        model = decode(manifest.state.get(key))
-        entries = model.items() if isinstance(model, Mapping) else ()
-        weights, seen = [], set()
-        for name, stored in entries:
-            # transformers expects a tied weight once, under its first name, and ties the rest again.
-            if isinstance(stored, StoredTensor) and not (keep_ties and stored.name in seen):
-                seen.add(stored.name)
-                record = manifest.tensors[stored.name]
-                converted = dtype if dtype and record.dtype in (*FLOATS, "float64") else record.dtype
-                whole = Box.whole(record.shape)
-                weights.append(_Weight(str(name), stored.name, record, converted, record.shape, whole))
-    if not weights:
-        raise StateMismatch(f"no weights were saved under the key {key!r}; the keys are {manifest.keys}")
+        for name, stored in saved_weights(manifest, key, is_tied).items():
+            record = manifest.tensors[stored]
+            converted = dtype if dtype and record.dtype in (*FLOATS, "float64") else record.dtype
+            weights.append(_Weight(name, stored, record, converted, record.shape, Box.whole(record.shape)))
     return weights
 
 

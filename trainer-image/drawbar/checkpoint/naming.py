@@ -1,6 +1,6 @@
 """Names for weights and optimizer state that stay the same however a model is wrapped or sharded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,20 @@ _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 def _without_wrappers(key: str) -> tuple[str, ...]:
     return tuple(part for part in key.split(".") if part and part not in _WRAPPER_ATTRIBUTES)
+
+
+def bare_names(keys: Collection[str]) -> dict[str, str]:
+    """For the keys of a wrapper's `state_dict`, where no module tells which wrapper it was."""
+    names = {key: ".".join(_without_wrappers(key)) for key in keys}
+    weights = {key: name for key, name in names.items() if name != "n_averaged"}  # AveragedModel's count
+    if weights and all(name.startswith("module.") for name in weights.values()):
+        inner = bare_names([name.removeprefix("module.") for name in weights.values()])
+        return {
+            key: inner[bare]
+            for key, name in weights.items()
+            if (bare := name.removeprefix("module.")) in inner
+        }
+    return names
 
 
 class Unwrapper:

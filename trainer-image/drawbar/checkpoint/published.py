@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -41,15 +42,29 @@ class Publisher:
             cause = str(error).strip().partition("\n")[0][:200]
             raise StateMismatch(f"the config gives no causal language model: {cause}") from error
 
+    def is_tied(self, key: str) -> bool:
+        return len(self._names_of.get(key, ())) > 1
+
+    @functools.cached_property
+    def _names_of(self) -> dict[str, list[str]]:
+        """For each weight, all the names that it has."""
+        names: dict[int, list[str]] = {}
+        for key, tensor in self._model.state_dict(keep_vars=True).items():
+            names.setdefault(id(tensor), []).append(key)
+        return {key: keys for keys in names.values() for key in keys}
+
     def plan(self, weights: Mapping[str, tuple[tuple[int, ...], str]]) -> Iterator[Published]:
         """From each weight's shape and dtype. Those with the same sources come together."""
         expected = {key: tuple(tensor.shape) for key, tensor in self._model.state_dict().items()}
+        name = type(self._model).__name__
         layers: dict[str, dict[str, torch.Tensor]] = collections.defaultdict(dict)
         for key, (shape, dtype) in weights.items():
             if expected.get(key) != shape:
-                name = type(self._model).__name__
                 raise StateMismatch(f"the config's {name} has no weight {key} of shape {list(shape)}")
             layers[_LAYER.findall(key)[0]][key] = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta")
+        for key, names in self._names_of.items():
+            if weights.keys().isdisjoint(names):
+                raise StateMismatch(f"the config's {name} has a weight {key} that was not saved")
         planned = [each for layer in layers.values() for each in self._plan_layer(layer)]
         return self._unstacked(planned)
 
