@@ -1,11 +1,16 @@
 """Checkpoints of many files: a framework's own, or the shards of many ranks."""
 
+import logging
 import random
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict_saver import AsyncSaveResponse
 
 from drawbar import durable
 from drawbar.checkpoint import Checkpointer, Damaged, StorageError, disk, verify
@@ -13,6 +18,7 @@ from drawbar.checkpoint.checksums import XXH3, checksums
 from drawbar.checkpoint.lanes import CHUNK, LANES, Meter, in_lanes
 from drawbar.checkpoint.open_files import OpenFiles
 from drawbar.checkpoint.verification import seal_files
+from tests.ranks import run_ranks
 
 PATIENCE = 30
 SIZES = [0, 1, 2 * CHUNK + 5, 4096, 0, CHUNK, *range(5000, 5040)]
@@ -91,3 +97,50 @@ def test_a_file_is_opened_once_and_closed_after_its_last_transfer():
         assert not held
     assert sorted(opens) == list(range(500))
     assert 1 <= min(most) <= max(most) <= LANES + 1
+
+
+@pytest.mark.parametrize("wrap", [lambda future: future, lambda future: AsyncSaveResponse(None, future)])
+def test_a_framework_that_writes_in_the_background_is_waited_for(tmp_path, wrap):
+    def write(path):
+        time.sleep(0.1)
+        path.write_text("late")
+
+    with ThreadPoolExecutor() as pool:
+        Checkpointer().save({}, tmp_path / "c", write_files=lambda at: wrap(pool.submit(write, at / "a")))
+        assert verify(tmp_path / "c").files["files/a"].size == 4
+        with pytest.raises(StorageError, match="No such file"):
+            Checkpointer().save(
+                {}, tmp_path / "d", write_files=lambda at: wrap(pool.submit(write, at / "a/b"))
+            )
+
+
+def test_a_framework_that_writes_nothing_gets_a_warning(tmp_path, caplog):
+    save_files(tmp_path / "c", {"a": b""})
+    assert not caplog.text
+    save_files(tmp_path / "d", {})
+    assert "wrote no file" in caplog.text
+
+
+def fail_while_the_other_waits(folder):
+    def call(path):
+        if dist.get_rank() == 0:
+            (path / "absent").read_text()
+        while not (folder / "logged").exists():  # as in the framework's barrier
+            time.sleep(0.01)
+
+    handler = logging.Handler()
+    handler.emit = lambda record: (folder / "logged").write_text(handler.format(record))
+    save_files(folder / "c", {f"part-{dist.get_rank()}": b""})
+    logging.getLogger("drawbar").addHandler(handler)
+    with pytest.raises(StorageError):
+        if folder.name == "save":
+            Checkpointer().save({}, folder / "d", write_files=call)
+        else:
+            Checkpointer().load({}, folder / "c", read_files=call)
+
+
+@pytest.mark.parametrize("way", ["save", "load"])
+def test_a_frameworks_error_is_logged_before_the_other_ranks_return(tmp_path, way):
+    (folder := tmp_path / way).mkdir()
+    run_ranks(2, fail_while_the_other_waits, folder, timeout=PATIENCE)
+    assert "FileNotFoundError" in (folder / "logged").read_text()

@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import signal
+import time
 import warnings
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch.optim import lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
@@ -379,3 +381,16 @@ def test_a_trainers_next_fit_begins_a_new_epoch_as_in_plain_lightning(tmp_path, 
 
     seen = [each for _ in range(5) for each in seen_in_two_fits(stop, DrawbarCallback())]
     assert seen == seen_in_two_fits(False)
+
+
+class SlowDisk(TorchCheckpointIO):
+    def save_checkpoint(self, *arguments, **options):
+        time.sleep(0.1)
+        super().save_checkpoint(*arguments, **options)
+
+
+@pytest.mark.parametrize("inner", [SlowDisk(), None])
+def test_a_plugin_that_saves_in_the_background_commits_no_empty_checkpoint(tmp_path, inner):
+    for _ in range(2):
+        _, weights, _ = fit(tmp_path, True, max_steps=2, plugins=[AsyncCheckpointIO(inner)])
+    assert weights == fit(tmp_path / "undisturbed", False, max_steps=2)[1]

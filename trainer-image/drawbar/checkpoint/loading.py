@@ -14,6 +14,7 @@ import torch
 
 from drawbar.checkpoint.collect import check_keys
 from drawbar.checkpoint.errors import StateMismatch, malformed, storage_errors
+from drawbar.checkpoint.frameworks import call_to_its_end
 from drawbar.checkpoint.manifest import FILES_FOLDER, Manifest, read_manifest
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.reader import Own, Reader
@@ -58,7 +59,7 @@ def load_state(
     _require_no_mixture(peers, folder, load.manifest)
     io = peers.agree(load.read)
     if read_files := options.read_files:
-        peers.agree(lambda: read_files(folder / FILES_FOLDER))
+        peers.agree(lambda: call_to_its_end(read_files, folder / FILES_FOLDER, peers))
     peers.agree(load.hand_over)
     if load.from_rank_zero and peers.rank == 0:
         logger.warning(

@@ -20,6 +20,7 @@ from drawbar.checkpoint.collect import Collected, Item, collect
 from drawbar.checkpoint.coordinator import Coordinator
 from drawbar.checkpoint.destinations import Destination, shard_name
 from drawbar.checkpoint.errors import UnsupportedState
+from drawbar.checkpoint.frameworks import call_to_its_end
 from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.holdings import Holding, describe
 from drawbar.checkpoint.manifest import FILES_FOLDER
@@ -210,10 +211,12 @@ class Save:
         assert write_files
         report = peers.agree(self._write_shard)
 
-        def let_the_framework_write() -> None:
-            write_files(folder / FILES_FOLDER)
+        def share_files(_: object) -> list[list[str]]:
+            if not (sizes := list_files(folder)):
+                logger.warning("The save function wrote no file to its folder, so the checkpoint holds none")
+            return share_out(sizes, peers.size)
 
-        share = peers.decide(let_the_framework_write, lambda _: share_out(list_files(folder), peers.size))
+        share = peers.decide(lambda: call_to_its_end(write_files, folder / FILES_FOLDER, peers), share_files)
         return lambda: {**report, "files": report["files"] | seal_files(folder, share, self._router.meter)}
 
     def _commit(self, reports: list[dict[str, Any]]) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from drawbar.integrations import lightning_callbacks as others
 from drawbar.integrations.lightning_data import (
@@ -48,7 +49,7 @@ class DrawbarCallback(Callback):
         self._fits, self._cut_short = self._fits + 1 if self._goes_on else 1, False
         self._changes = contextlib.ExitStack()
         run = Run(
-            save=lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False),
+            save=lambda folder: _save(trainer, folder / _FILE),
             load=lambda folder: found.append(folder / _FILE),
             epoch_start=self._data,
             **self._options,
@@ -193,3 +194,14 @@ class DrawbarCallback(Callback):
         """Lightning's handler would exit with 0, and with no checkpoint."""
         if self._run is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm)
+
+
+def _save(trainer: Trainer, path: Path) -> None:
+    """Drawbar commits whatever is in the folder when this returns."""
+    writer = trainer.strategy.checkpoint_io
+    if isinstance(writer, AsyncCheckpointIO) and writer.checkpoint_io is not None:
+        trainer.strategy.checkpoint_io = writer.checkpoint_io
+    try:
+        trainer.save_checkpoint(path, weights_only=False)
+    finally:
+        trainer.strategy.checkpoint_io = writer
