@@ -20,6 +20,7 @@ from typing import NoReturn
 from drawbar import link
 from drawbar.agent import interpreter, processes, rendezvous
 from drawbar.agent.command import PythonCommand, expand_command, parse_python
+from drawbar.agent.early_settings import set_before_torch
 from drawbar.agent.preload import PreloadError, preload
 from drawbar_api import names, wire
 
@@ -115,7 +116,14 @@ def _notify(notices: int, notice: Notice) -> None:
 def _can_stand_in(python: PythonCommand) -> bool:
     if module := interpreter.shadowed_module(python):
         print(f"drawbar: starting a new interpreter, because a file of yours hides the module {module}")
-    return module is None and (python.kind != "script" or os.access(python.target, os.R_OK))
+        return False
+    if "torch" in sys.modules and (name := set_before_torch(python)):
+        print(
+            f"drawbar: starting a new interpreter, because the script sets {name} before it imports torch; "
+            "set it in spec.env for faster restarts"
+        )
+        return False
+    return python.kind != "script" or os.access(python.target, os.R_OK)
 
 
 def _run_python(command: tuple[str, ...], python: PythonCommand, notices: int) -> NoReturn:
