@@ -91,6 +91,8 @@ def test_gpus_are_asked_for_beside_the_other_resources_and_hidden_from_a_job_wit
     assert [toleration["key"] for toleration in pod["spec"]["tolerations"]] == ["nvidia.com/gpu"]
     assert "NVIDIA_VISIBLE_DEVICES" not in environment(pod)
     assert environment(render())["NVIDIA_VISIBLE_DEVICES"] == "void"
+    sliced = render(workers={"resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}})
+    assert "NVIDIA_VISIBLE_DEVICES" not in environment(sliced)
 
 
 @pytest.mark.parametrize(

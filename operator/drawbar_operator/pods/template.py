@@ -117,7 +117,9 @@ def _base_pod(job: TrainingJob, settings: PodSettings) -> Json:
 def _environment(job: TrainingJob, settings: PodSettings) -> dict[str, str]:
     gpus = job.spec.workers.gpus_per_worker
     values = {names.GPUS_ENV: str(gpus), "PYTHONUNBUFFERED": "1"}
-    if not gpus:
+    limits = job.spec.workers.resources.limits or {}
+    # A MIG slice or a shared GPU has a name of its own.
+    if not gpus and not any(name.startswith("nvidia.com/") for name in limits):
         # CUDA images ask for every GPU of the node unless told otherwise.
         values["NVIDIA_VISIBLE_DEVICES"] = "void"
     if settings.simulated_gpus:
