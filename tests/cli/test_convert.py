@@ -205,3 +205,90 @@ def test_other_objects_pass_through_and_server_fields_do_not():
 def test_bad_input_exits_with_2_and_prints_no_job(source, expected):
     result = invoke(source)
     assert (result.exit_code, result.stdout) == (2, "") and expected in result.stderr
+
+
+def variables(**values):
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def test_a_short_option_with_its_value_attached_does_not_hide_the_script():
+    words = ["torchrun", "-t3", "-r", "1", "main.py", "--master_port", "5", "--nnodes=7"]
+    spec, notes = convert(pytorch_job(role(command=words), nprocPerNode=1))
+    assert (spec.command, notes) == (words, "")
+
+
+@pytest.mark.parametrize(
+    ("flag", "env", "setting", "ranks"),
+    [
+        ("2", {"PET_NPROC_PER_NODE": "1"}, None, 2),
+        ("$(PET_NPROC_PER_NODE)", {}, "3", 3),
+        ("$(GPUS)", {"GPUS": "4"}, None, 4),
+        (None, {"PET_NPROC_PER_NODE": "5"}, None, 5),
+    ],
+)
+def test_the_number_of_ranks_is_found_wherever_it_was_given(flag, env, setting, ranks):
+    command = ["torchrun", *([f"--nproc_per_node={flag}"] if flag else []), "main.py"]
+    spec, _ = convert(pytorch_job(role(command=command, env=variables(**env)), nprocPerNode=setting))
+    assert spec.workers.ranks == ranks
+    assert "PET_NPROC_PER_NODE" not in [each.name for each in spec.env]
+
+
+def test_a_rank_or_world_size_that_kubeflow_overrode_is_left_out():
+    def env(spec):
+        return {each.name: each.value for each in spec.env}
+
+    own = role(env=variables(WORLD_SIZE="8", RANK="1"))
+    assert env(convert(pytorch_job(own))[0]) == env(convert(pytorch_job(role()))[0])
+    assert env(convert(pytorch_job(worker=own))[0])["WORLD_SIZE"] == "8"
+
+
+@pytest.mark.parametrize(
+    ("flag", "backoff", "limit"), [(0, None, 5), (100, 0, 100), (0, 0, 0), (0, 3, 3)], ids=str
+)
+def test_a_job_is_retried_if_either_kubeflow_or_torchrun_did_so(flag, backoff, limit):
+    master = role(command=["torchrun", f"--max_restarts={flag}", "main.py"])
+    spec, _ = convert(pytorch_job(master, runPolicy={"backoffLimit": backoff}))
+    assert spec.recovery.max_consecutive_failures == limit
+
+
+def shell(line):
+    return role(command=["/bin/bash", "-ec", line])
+
+
+def with_sidecar(**sidecar):
+    master = role()
+    master["template"]["spec"]["containers"].append({"name": "side", "image": "x", **sidecar})
+    return master
+
+
+INDEX = {"fieldRef": {"fieldPath": "metadata.labels['training.kubeflow.org/replica-index']"}}
+
+
+@pytest.mark.parametrize(
+    ("master", "expected"),
+    [
+        (shell("exec python a.py --init tcp://${JOB}-master-0:1"), "names Kubeflow's pods"),
+        (shell("exec python a.py --rank ${HOSTNAME##*-}"), "no longer tells its role"),
+        (shell("exec torchrun --nnodes=1:4 a.py"), "its own rendezvous"),
+        (shell("cd /app; python a.py"), "put exec before"),
+        (role(env=[{"name": "INDEX", "valueFrom": INDEX}]), "Kubeflow's labels"),
+        (role(command=["torchrun", "a.py"]), "nprocPerNode auto"),
+        (role(resources={"limits": {"amd.com/gpu": 8}}), "amd.com/gpu is not counted"),
+        (role(pod={"serviceAccountName": "a"}), "no Kubernetes token"),
+        (role(volumeMounts=[{"name": "a", "mountPath": "/checkpoints"}]), "mount at /checkpoints"),
+        (with_sidecar(args=["--rank=$(RANK)"]), "side no longer gets RANK"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_work_differently_is_named_and_nothing_else(master, expected):
+    (note,) = convert(pytorch_job(master))[1].splitlines()
+    assert expected in note
+
+
+def test_a_queue_and_another_objects_selector_are_named():
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "s"}}
+    service["spec"] = {"selector": {"training.kubeflow.org/job-name": "old"}}
+    source = pytorch_job(role())
+    source["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "q"}
+    first, second = invoke(service, source).stderr.splitlines()
+    assert first.startswith("object 1: pods will not have Kubeflow's labels") and "stays Queued" in second

@@ -10,6 +10,7 @@ from drawbar_api.spec import EnvVar
 from drawbar_cli.errors import AnswerIsNo
 from drawbar_cli.local import gpus
 from drawbar_cli.local.manifest import ignored_fields, localize, resolve_env
+from drawbar_cli.shells import shell_remarks
 from tests.local.harness import manifest
 
 
@@ -127,3 +128,18 @@ def test_simulated_gpus_do_not_relax_what_is_required(need):
 def test_required_gds_is_refused_with_the_cause_where_it_cannot_work(tmp_path):
     with pytest.raises(AnswerIsNo, match=r"gds is Required, and GDS does not work in \S+: \w+"):
         gpus.require_gds(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("launch", "ranks", "line", "expected"),
+    [
+        ("PerRank", 2, "cd a && torchrun --standalone b.py", "starts its own torchrun"),
+        ("PerRank", 1, "torchrun --standalone b.py", None),
+        ("PerRank", 2, "python torchrun.py", None),
+        ("PerPod", 2, "cd a && torchrun b.py", "put exec before"),
+        ("PerPod", 2, "cd a && exec torchrun b.py", None),
+    ],
+)
+def test_what_a_shell_would_spoil_is_remarked_on(launch, ranks, line, expected):
+    job = parse_job(manifest(command=["sh", "-c", line], launch=launch, workers={"ranksPerWorker": ranks}))
+    assert [expected in remark for remark in shell_remarks(job.spec)] == ([True] if expected else [])

@@ -19,6 +19,7 @@ def command(file: str, entrypoint: str) -> None:
     """
     from drawbar_api.job import InvalidJob
     from drawbar_api.manifests import read_documents
+    from drawbar_cli.kubeflow.dependence import remarks_on_labels
     from drawbar_cli.kubeflow.printing import to_yaml
     from drawbar_cli.kubeflow.translate import translate
 
@@ -31,7 +32,12 @@ def command(file: str, entrypoint: str) -> None:
     positions = [at for at, document in enumerate(documents) if document["kind"] == "PyTorchJob"]
     if not positions:
         raise BadInput(f"{file}: no object of kind PyTorchJob")
-    remarks = []
+    remarks = [
+        f"object {at + 1}: {remark}"
+        for at, document in enumerate(documents)
+        if at not in positions
+        for remark in remarks_on_labels(document)
+    ]
     for at in positions:
         try:
             documents[at], notes = translate(documents[at], words)

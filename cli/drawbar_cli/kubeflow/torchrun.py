@@ -20,7 +20,8 @@ def split_torchrun(command: list[str]) -> tuple[list[str], dict[str, str]] | Non
     while words and words[0].startswith("-") and words[0] != "--":
         flag, equals, value = words[0].partition("=")
         name = flag.lstrip("-").replace("-", "_")
-        length = 1 if equals or name in _SWITCHES else 2
+        is_attached = not flag.startswith("--") and len(name) > 1  # as in -t3
+        length = 1 if equals or is_attached or name in _SWITCHES else 2
         if name in _TAKEN or name.startswith("rdzv_"):
             taken[name] = value if equals else "".join(words[1:2])
         else:

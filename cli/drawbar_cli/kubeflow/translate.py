@@ -9,8 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from drawbar.agent.command import expand
 from drawbar_api import names
 from drawbar_api.job import InvalidJob, parse_job
+from drawbar_cli.kubeflow.dependence import remarks
 from drawbar_cli.kubeflow.models import Container, Json, Metadata, PyTorchJob, Replicas, Spec, Template
 from drawbar_cli.kubeflow.torchrun import split_torchrun
 
@@ -23,7 +25,9 @@ _KUBEFLOW_VARIABLES = {
     "WORLD_SIZE": "$(PET_NNODES)",
     "RANK": "$(PET_NODE_RANK)",
 }
-_RENDEZVOUS_VARIABLE = re.compile(r"MASTER_(ADDR|PORT)|PET_(MASTER_.*|RDZV_.*|NNODES|NODE_RANK)")
+_RENDEZVOUS_VARIABLE = re.compile(
+    r"MASTER_(ADDR|PORT)|PET_(MASTER_.*|RDZV_.*|NNODES|NODE_RANK|NPROC_PER_NODE)"
+)
 _NOT_IN_POD = {
     "nodeName": "Drawbar chooses the nodes; use nodeSelector",
     "schedulerName": "Drawbar places the gang itself",
@@ -45,16 +49,12 @@ def translate(raw: Any, entrypoint: list[str]) -> tuple[Json, list[str]]:
     notes: list[str] = []
     metadata = _metadata(source.metadata, notes)
     spec = _spec(source.spec, entrypoint, notes)
-    if re.search(rf"{re.escape(metadata['name'])}-(master|worker)-\d", str(spec)):
-        notes.append(
-            "the job names Kubeflow's pods, which will not exist: use $(PET_MASTER_ADDR) for the first"
-        )
     job = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "spec": spec}
     try:
-        parse_job(job)
+        parsed = parse_job(job)
     except InvalidJob as error:
         raise InvalidJob(f"it would not be a valid TrainingJob: {error}") from None
-    return job, notes
+    return job, [*notes, *remarks(parsed)]
 
 
 def _metadata(source: Metadata, notes: list[str]) -> Json:
@@ -75,7 +75,7 @@ def _spec(source: Spec, entrypoint: list[str], notes: list[str]) -> Json:
     amounts = [resources[side].pop(names.GPU_RESOURCE, 0) for side in ("limits", "requests")]
     gpus = amounts[0] or amounts[1]
     gpus = int(gpus) if str(gpus).isdecimal() else gpus
-    processes = str(options.get("nproc_per_node") or source.nproc_per_node or elastic.n_proc_per_node or "")
+    processes = _processes(source, container, options) or ("auto" if split_torchrun(command) else "")
     if processes and not processes.isdecimal() and not (gpus and processes in ("auto", "gpu")):
         notes.append(
             f"nprocPerNode {processes}: set workers.ranksPerWorker; the default is one per GPU, or 1"
@@ -86,9 +86,10 @@ def _spec(source: Spec, entrypoint: list[str], notes: list[str]) -> Json:
     if elastic.max_replicas not in (None, count):
         notes.append(f"elasticPolicy.maxReplicas: the job grows only to workers.count, which is {count}")
 
+    # Kubeflow restarts pods and torchrun restarts ranks, so either may retry what the other does not.
     retries = [policy.backoff_limit, elastic.max_restarts, _number(options.get("max_restarts", ""))]
-    retries += [0] if role.restart_policy == "Never" else []
-    limit = next((each for each in retries if each is not None), None)
+    never = policy.backoff_limit == 0 or role.restart_policy == "Never"
+    limit = next(filter(None, retries), 0 if never else None)
     if limit:
         notes.append(
             f"the limit of {limit} restarts now counts failures in a row, and each restarts all pods"
@@ -112,7 +113,7 @@ def _spec(source: Spec, entrypoint: list[str], notes: list[str]) -> Json:
         image=container.image,
         launch="PerPod",
         command=command,
-        env=_environment(container, command, notes),
+        env=_environment(container, command, "Master" in source.pytorch_replica_specs, notes),
         workers=workers,
         podTemplate=_pod_template(role.template, container, notes),
         recovery=_set(maxConsecutiveFailures=limit),
@@ -163,13 +164,24 @@ def _command(
     if options:
         flags = ", ".join(f"--{name}" for name in options)
         notes.append(f"torchrun's {flags}: left out of the command, since Drawbar directs the rendezvous")
-    if any(re.search("--rdzv|PET_RDZV", word) for word in command):
-        notes.append("the command sets up its own rendezvous: remove torchrun's --rdzv options from it")
     return command, options
 
 
-def _environment(container: Container, command: list[str], notes: list[str]) -> list[Json]:
-    dropped = [each.name for each in container.env if _RENDEZVOUS_VARIABLE.fullmatch(each.name)]
+def _processes(source: Spec, container: Container, options: dict[str, str]) -> str:
+    variables = {each.name: str(each.rest["value"]) for each in container.env if "value" in each.rest}
+    if setting := source.nproc_per_node or source.elastic_policy.n_proc_per_node:
+        variables["PET_NPROC_PER_NODE"] = str(setting)
+    given = expand(options.get("nproc_per_node") or "$(PET_NPROC_PER_NODE)", variables)
+    return "" if given == "$(PET_NPROC_PER_NODE)" else given
+
+
+def _environment(container: Container, command: list[str], has_master: bool, notes: list[str]) -> list[Json]:
+    overridden = _KUBEFLOW_VARIABLES if has_master else {}  # Kubeflow adds its own after the user's
+    dropped = [
+        each.name
+        for each in container.env
+        if each.name in overridden or _RENDEZVOUS_VARIABLE.fullmatch(each.name)
+    ]
     notes += [f"env {name}: left out, since Drawbar directs the rendezvous" for name in dropped]
     own = {each.name: each.model_dump() for each in container.env if each.name not in dropped}
     # torchrun gives its processes these variables itself.

@@ -22,6 +22,7 @@ from drawbar_cli.local.display import Display, open_display
 from drawbar_cli.local.driver import Driver
 from drawbar_cli.local.launch import Launch
 from drawbar_cli.local.manifest import ignored_fields, localize
+from drawbar_cli.shells import shell_remarks
 
 LOCK_FILE = ".drawbar-run.lock"
 
@@ -90,6 +91,7 @@ def _notices(job: TrainingJob, allotment: gpus.Allotment) -> Iterator[str]:
         yield f"Ignored without a cluster: {', '.join(ignored)}"
     if job.spec.checkpoint is None:
         yield "Nothing is saved: the job has no spec.checkpoint"
+    yield from (f"In spec.command, {remark}" for remark in shell_remarks(job.spec))
     if allotment.simulated:
         yield "The GPUs are simulated: ranks train on the CPU"
     if (size := len(allotment.devices)) < job.spec.workers.count:
