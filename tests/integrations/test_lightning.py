@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     EMAWeightAveraging,
     GradientAccumulationScheduler,
+    LambdaCallback,
     LearningRateFinder,
     ModelCheckpoint,
     StochasticWeightAveraging,
@@ -394,3 +395,17 @@ def test_a_plugin_that_saves_in_the_background_commits_no_empty_checkpoint(tmp_p
     for _ in range(2):
         _, weights, _ = fit(tmp_path, True, max_steps=2, plugins=[AsyncCheckpointIO(inner)])
     assert weights == fit(tmp_path / "undisturbed", False, max_steps=2)[1]
+
+
+def test_a_scheduler_finds_the_metric_that_was_logged_before_the_resume(tmp_path):
+    options = {"max_epochs": 2, "validate": True, "val_check_interval": 4}
+    plain, disturbed = stopped_at_every_step(tmp_path, 6, options)
+    assert disturbed == plain
+
+
+def test_a_stop_by_a_scripts_own_callback_ends_its_last_epoch_for_good(tmp_path):
+    stopping = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", trainer.global_step > 0)
+    )
+    seen = [fit(tmp_path, False, callbacks=lambda: [stopping], max_epochs=1)[0] for _ in range(2)]
+    assert list(map(len, seen)) == [2, 0]

@@ -12,6 +12,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from lightning.pytorch.utilities import move_data_to_device
 
 from drawbar.integrations import lightning_callbacks as others
 from drawbar.integrations.lightning_data import (
@@ -26,7 +27,8 @@ from drawbar.signs import FatalError, alive
 
 _FILE = "lightning.ckpt"
 _STOPPED_EARLY = "drawbar_stopped_early"
-_CUT_SHORT = "drawbar_cut_short"  # which of the trainer's fits ended before its epoch did
+_CUT_SHORT = "drawbar_cut_short"  # which of the trainer's fits reached max_steps within an epoch
+_METRICS = "drawbar_metrics"
 
 
 class DrawbarCallback(Callback):
@@ -57,6 +59,7 @@ class DrawbarCallback(Callback):
         self._run = self._changes.enter_context(run)
         self._sigterm = signal.getsignal(signal.SIGTERM)
         self._resumed, self._stopped_early = bool(found), False
+        self._metrics: dict[str, Any] = {}
         if found:
             self._data.note_restored()
             self._resume_from(trainer, found[-1])
@@ -70,12 +73,15 @@ class DrawbarCallback(Callback):
             checkpoint[_STOPPED_EARLY] = True
         if self._cut_short:
             checkpoint[_CUT_SHORT] = self._fits
+        # Schedulers and callbacks may ask for one before it is next logged.
+        checkpoint[_METRICS] = dict(trainer._logger_connector._callback_metrics)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self._run is not None and self._run.restored_own:
             self._stopped_early = _STOPPED_EARLY in checkpoint and not self._goes_on
+            self._metrics = checkpoint.get(_METRICS, {})
             if checkpoint.get(_CUT_SHORT) == self._fits:
                 reopen_epoch(checkpoint)
             for callback in self._without_folders:
@@ -121,6 +127,8 @@ class DrawbarCallback(Callback):
         def run_fit() -> None:
             if self._stopped_early and others.stopped_early(trainer):  # unless the callback is gone
                 trainer.should_stop = True
+            restored = move_data_to_device(self._metrics, trainer.strategy.root_device)
+            trainer._logger_connector._callback_metrics.update(restored)
             fit()
             if self._run is not None:  # no step was left
                 self._leave(None)
@@ -154,11 +162,12 @@ class DrawbarCallback(Callback):
         def on_batch_end(fetcher: Any) -> None:
             end_batch(fetcher)
             # Resumed from an epoch's last batch, Lightning would skip the epoch's end.
-            if not trainer.is_last_batch and not batches.done:
+            stops_early = batches.done and others.stopped_early(trainer)
+            if not (trainer.is_last_batch or _has_no_step_left(trainer) or stops_early):
                 self._end_step(trainer)
 
         def on_epoch_end() -> None:
-            cut_short = batches.done and not batches._num_ready_batches_reached()
+            cut_short = _has_no_step_left(trainer) and not batches._num_ready_batches_reached()
             end_epoch()
             self._cut_short = cut_short
             self._end_step(trainer)
@@ -194,6 +203,10 @@ class DrawbarCallback(Callback):
         """Lightning's handler would exit with 0, and with no checkpoint."""
         if self._run is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm)
+
+
+def _has_no_step_left(trainer: Trainer) -> bool:
+    return 0 <= trainer.max_steps <= trainer.global_step
 
 
 def _save(trainer: Trainer, path: Path) -> None:
