@@ -212,7 +212,7 @@ def variables(**values):
 
 
 def test_a_short_option_with_its_value_attached_does_not_hide_the_script():
-    words = ["torchrun", "-t3", "-r", "1", "main.py", "--master_port", "5", "--nnodes=7"]
+    words = ["torchrun", "-r", "1", "-t3", "main.py", "--master_port", "5", "--nnodes=7"]
     spec, notes = convert(pytorch_job(role(command=words), nprocPerNode=1))
     assert (spec.command, notes) == (words, "")
 
@@ -223,7 +223,7 @@ def test_a_short_option_with_its_value_attached_does_not_hide_the_script():
         ("2", {"PET_NPROC_PER_NODE": "1"}, None, 2),
         ("$(PET_NPROC_PER_NODE)", {}, "3", 3),
         ("$(GPUS)", {"GPUS": "4"}, None, 4),
-        (None, {"PET_NPROC_PER_NODE": "5"}, None, 5),
+        (None, {"N": "5", "PET_NPROC_PER_NODE": "$(N)"}, None, 5),
     ],
 )
 def test_the_number_of_ranks_is_found_wherever_it_was_given(flag, env, setting, ranks):
@@ -275,7 +275,10 @@ INDEX = {"fieldRef": {"fieldPath": "metadata.labels['training.kubeflow.org/repli
         (role(command=["torchrun", "a.py"]), "nprocPerNode auto"),
         (role(resources={"limits": {"amd.com/gpu": 8}}), "amd.com/gpu is not counted"),
         (role(pod={"serviceAccountName": "a"}), "no Kubernetes token"),
-        (role(volumeMounts=[{"name": "a", "mountPath": "/checkpoints"}]), "mount at /checkpoints"),
+        (
+            role(args=["--nnodes=2"], volumeMounts=[{"name": "a", "mountPath": "/checkpoints"}]),
+            "mount at /checkpoints",
+        ),
         (with_sidecar(args=["--rank=$(RANK)"]), "side no longer gets RANK"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -26,7 +26,9 @@ def remarks(job: TrainingJob) -> Iterator[str]:
     if re.search(r"HOSTNAME|\$\(hostname|`hostname|metadata\.name'", str([spec.command, env])):
         yield "a host's or pod's name no longer tells its role or index: use PET_NODE_RANK"
     yield from remarks_on_labels([env, pod])
-    if any(re.search(r"""--rdzv|PET_RDZV|--nnodes[= ]["']?\d""", word) for word in _own_words(job)):
+    if any(
+        re.search(r"""(?s)--rdzv|PET_RDZV|torch.*--nnodes[= ]["']?\d""", word) for word in _own_words(job)
+    ):
         yield "the command sets up its own rendezvous: remove torchrun's --rdzv and --nnodes options from it"
     yield from shell_remarks(spec)
     if names.KUEUE_QUEUE_LABEL in job.metadata.labels:

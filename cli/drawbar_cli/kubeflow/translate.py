@@ -168,7 +168,10 @@ def _command(
 
 
 def _processes(source: Spec, container: Container, options: dict[str, str]) -> str:
-    variables = {each.name: str(each.rest["value"]) for each in container.env if "value" in each.rest}
+    variables: dict[str, str] = {}
+    for each in container.env:
+        if "value" in each.rest:
+            variables[each.name] = expand(str(each.rest["value"]), variables)
     if setting := source.nproc_per_node or source.elastic_policy.n_proc_per_node:
         variables["PET_NPROC_PER_NODE"] = str(setting)
     given = expand(options.get("nproc_per_node") or "$(PET_NPROC_PER_NODE)", variables)
