@@ -272,12 +272,22 @@ def test_weights_that_layers_share_are_exported_for_each(tmp_path, published):
     assert "lm_head.weight" not in load_file(tmp_path / "out/model.safetensors")
 
 
-@pytest.mark.parametrize("name", ["base_model.model.lm_head.weight", "lm_head.base_layer.weight"])
+@pytest.mark.parametrize(
+    "name",
+    ["base_model.model.q.lora_A.weight", "base_model.model.q.ia3_l.default", "model.q.lora_A.default.weight"],
+)
 def test_a_model_with_adapters_is_not_exported(tmp_path, name):
     save({"model": {name: torch.ones(1)}}, tmp_path / "c", metadata=DESCRIBED)
     with pytest.raises(StateMismatch, match="merge_and_unload"):
         export(tmp_path / "c", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_names_that_only_resemble_pefts_are_exported(tmp_path):
+    names = ["base_model.model.norm.weight", "model.base_layer.weight", "model.q.lora_A.weight"]
+    save({"model": {name: torch.ones(1) for name in names}}, tmp_path / "c", metadata=DESCRIBED)
+    export(tmp_path / "c", tmp_path / "out")
+    assert sorted(load_file(tmp_path / "out/model.safetensors")) == names
 
 
 def save_own_weight(path):

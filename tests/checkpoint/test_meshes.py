@@ -35,6 +35,12 @@ def on_two_meshes(folder):
     assert len(list((folder / "c").iterdir())) == 5
     comes_back(f"model{stage}", stage)
 
+    replica = layers(0)
+    replica.register_buffer("mean", torch.full_like(replica[0].bias, stage))
+    save({"model": replica}, folder / "c")
+    load({"model": replica}, folder / "c")
+    assert replica.mean.full_tensor().tolist() == [0, 0, 0]
+
 
 def test_stages_under_one_name_are_refused_and_replicas_are_not(tmp_path):
     run_ranks(4, on_two_meshes, tmp_path)

@@ -12,24 +12,25 @@ from drawbar.checkpoint import StateMismatch, load, read_manifest, save
 from tests.checkpoint.states import Box, frozen
 
 
-def test_containers_of_every_kind_are_filled_in_place_at_any_depth(tmp_path):
+def test_containers_of_every_kind_are_filled_in_place_but_not_those_that_are_only_on_record(tmp_path):
+    def fresh():
+        return {"window": deque([9], 5), "seen": {9}, "raw": bytearray(b"yy"), "log": [], "a": np.zeros(2)}
+
     saved = {"window": deque([1, 2], 5), "seen": {1}, "raw": bytearray(b"x"), "log": [1], "a": np.ones(2)}
-    save(saved | {"nested": {"deep": saved}}, tmp_path / "c")
-    outer, inner = (
-        {"window": deque([9], 5), "seen": {9}, "raw": bytearray(b"yy"), "log": [], "a": np.zeros(2)}
-        for _ in range(2)
-    )
-    load(outer | {"nested": {"deep": dict(inner)}}, tmp_path / "c")
-    assert frozen(outer) == frozen(inner) == frozen(saved)
+    save(saved | {"record": {"arguments": saved}}, tmp_path / "c")
+    own, arguments, record = fresh(), fresh(), {}
+    record["arguments"] = arguments
+    load(own | {"record": record}, tmp_path / "c")
+    assert frozen(own) == frozen(record["arguments"]) == frozen(saved)
+    assert frozen(arguments) == frozen(fresh())
 
 
-def test_a_container_that_cannot_hold_what_was_saved_is_replaced(tmp_path):
-    saved = {"logs": {"train": [1], "valid": [2]}, "a": [3], "b": [4], "window": deque([1, 2, 3], 3)}
+def test_a_container_under_two_keys_stays_one_and_a_shorter_deque_is_replaced(tmp_path):
+    saved = {"a": [3], "b": [3], "window": deque([1, 2, 3], 3)}
     save(saved, tmp_path / "c")
-    one, other = [], []
-    state = {"logs": {"train": one, "valid": one}, "a": other, "b": other, "window": deque(maxlen=2)}
+    state = {"a": (log := []), "b": log, "window": deque(maxlen=2)}
     load(state, tmp_path / "c")
-    assert frozen(state) == frozen(saved)
+    assert frozen(state) == frozen(saved) and state["a"] is state["b"] is log
 
 
 Phase = enum.IntEnum("Phase", ["WARM", "MAIN"])
@@ -38,8 +39,7 @@ Best = namedtuple("Best", ["loss", "step"])
 
 def test_a_value_gets_the_type_of_the_one_that_it_replaces(tmp_path):
     def state(phase, step):
-        inner = {"phase": phase, "counts": defaultdict(int, a=step), "best": Best(0.5, step)}
-        return {"inner": inner, "best": Best(torch.tensor(step), step), "phase": phase}
+        return {"counts": defaultdict(int, a=step), "best": Best(torch.tensor(step), step), "phase": phase}
 
     save(state(Phase.MAIN, 7), tmp_path / "c")
     load(target := state(Phase.WARM, 0), tmp_path / "c")
@@ -70,6 +70,20 @@ def test_an_object_that_clears_itself_first_still_gets_what_was_saved(tmp_path):
     assert meter.content.tolist() == [1, 1]
 
 
+class Counter(Box):
+    loads = 0
+
+    def load_state_dict(self, state):
+        self.loads += 1
+        self.content = state["content"].add_(1)
+
+
+def test_an_object_that_changes_its_tensors_otherwise_is_loaded_once(tmp_path):
+    save({"counter": Counter(torch.ones(1))}, tmp_path / "c")
+    load({"counter": (counter := Counter(torch.zeros(1)))}, tmp_path / "c")
+    assert (counter.content, counter.loads) == (2, 1)
+
+
 def test_an_object_that_takes_the_tensors_over_keeps_its_own(tmp_path):
     save({"box": Box(torch.tensor([1, torch.nan]))}, tmp_path / "c")
     load({"box": (box := Box(own := nn.Parameter(torch.zeros(2))))}, tmp_path / "c")
@@ -89,7 +103,7 @@ def patched(seed, change):
     [
         (lambda state: {key: value.clone() for key, value in state.items()}, ["weight", "bias"]),
         (lambda state: {"bias": state["bias"].clone()}, ["bias"]),
-        (lambda state: {"renamed": state["bias"]}, ["bias"]),
+        (lambda state: {"renamed": state["bias"], "format": "v2"}, ["bias"]),
     ],
     ids=["copies", "a part", "another name"],
 )
@@ -107,6 +121,15 @@ def test_a_module_that_would_drop_its_own_state_is_an_error(tmp_path):
         load({"model": module}, tmp_path / "c")
 
 
+def test_a_module_may_add_a_tensor_that_it_has_not_registered(tmp_path):
+    def with_scale(scale):
+        return patched(0, lambda state: {**state, "scale": scale})
+
+    save({"model": with_scale(torch.ones(1))}, tmp_path / "c")
+    load({"model": with_scale(scale := torch.zeros(1))}, tmp_path / "c")
+    assert scale == 1
+
+
 def test_a_hook_may_leave_frozen_weights_out(tmp_path):
     source, target = (nn.Linear(2, 2) for _ in range(2))
     for module in (source, target):
@@ -117,34 +140,46 @@ def test_a_hook_may_leave_frozen_weights_out(tmp_path):
 
 
 def stepped(kind, size):
-    weight = nn.Parameter(torch.ones(size))
-    weight.grad = torch.ones(size)
-    optimizer = kind([weight])
+    model = nn.ParameterList([torch.ones(size)])
+    model[0].grad = torch.ones(size)
+    optimizer = kind(model.parameters())
     optimizer.step()
-    return optimizer
+    return {"model": model, "optimizer": optimizer}
 
 
 @pytest.mark.parametrize(
-    ("saved", "kind", "size", "message"),
+    ("saved", "kind", "moments", "message"),
     [
         (torch.optim.SGD, torch.optim.AdamW, 2, "is AdamW, but was saved by an optimizer with no betas"),
         (torch.optim.AdamW, torch.optim.SGD, 2, "no momentum"),
-        (torch.optim.AdamW, torch.optim.AdamW, 3, r"exp_avg was saved as \[2\], but its parameter is \[3\]"),
+        (torch.optim.AdamW, torch.optim.AdamW, 3, r"exp_avg was saved as \[3\], but its parameter is \[2\]"),
     ],
 )
 def test_the_state_of_another_optimizer_is_refused_before_anything_changes(
-    tmp_path, saved, kind, size, message
+    tmp_path, saved, kind, moments, message
 ):
-    save({"first": torch.ones(1), "optimizer": stepped(saved, 2)}, tmp_path / "c")
-    state = {"first": torch.zeros(1), "optimizer": stepped(kind, size)}
+    save({"first": torch.ones(1), **with_moments(stepped(saved, 2), moments)}, tmp_path / "c")
+    state = {"first": torch.zeros(1), **stepped(kind, 2)}
     with pytest.raises(StateMismatch, match=message):
         load(state, tmp_path / "c")
     assert state["first"] == 0
 
 
-def test_an_optimizer_from_elsewhere_may_keep_moments_of_any_shape(tmp_path):
-    class LowRank(torch.optim.AdamW): ...
+def with_moments(state, size):
+    state["optimizer"].state[state["model"][0]]["exp_avg"] = torch.ones(size)
+    return state
 
-    save({"optimizer": stepped(LowRank, 2)}, tmp_path / "c")
-    load({"optimizer": (optimizer := stepped(LowRank, 3))}, tmp_path / "c")
-    assert [state["exp_avg"].shape for state in optimizer.state.values()] == [(2,)]
+
+class LowRank(torch.optim.AdamW): ...
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [(LowRank, ["model", "optimizer"]), (torch.optim.AdamW, ["optimizer"])],
+    ids=["from elsewhere", "of no module's parameters"],
+)
+def test_an_optimizer_may_have_moments_of_any_shape_if_it_is(tmp_path, kind, keys):
+    saved, fresh = with_moments(stepped(kind, 2), 3), stepped(kind, 2)
+    save({key: saved[key] for key in keys}, tmp_path / "c")
+    load({key: fresh[key] for key in keys}, tmp_path / "c")
+    assert fresh["optimizer"].state[fresh["model"][0]]["exp_avg"].shape == (3,)

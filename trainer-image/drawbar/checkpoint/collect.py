@@ -101,7 +101,7 @@ class _Collector(Encoder):
         if self._in_optimizer_state:
             self.found.optimized.add(identity)
         if identity not in self._names:
-            is_buffer = not local.distributed and local.tensor.data_ptr() in self._buffers
+            is_buffer = local.tensor.data_ptr() in self._buffers
             self._names[identity] = self._add(Item(local, tensor, path[0], is_buffer), path)
         return self._names[identity]
 
@@ -113,7 +113,10 @@ class _Collector(Encoder):
         return name
 
     def _module(self, module: nn.Module, path: KeyPath) -> Any:
-        self._buffers.update(buffer.data_ptr() for buffer in module.buffers() if type(buffer) is torch.Tensor)
+        buffers = (getattr(buffer, "_local_tensor", buffer) for buffer in module.buffers())
+        self._buffers.update(
+            each.data_ptr() for each in buffers if type(each) is torch.Tensor and each.numel()
+        )
         unwrapped = Unwrapper(module)
         return self.mapping({unwrapped(key): value for key, value in module.state_dict().items()}, path)
 

@@ -23,34 +23,22 @@ def like(saved: Any, items: list[Any]) -> Any:
     return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
 
 
-class Refiller:
-    """Fills each container once: one that stands in two places cannot take the values of both."""
-
-    def __init__(self) -> None:
-        self._filled: dict[int, Any] = {}
-
-    def __call__(self, target: Any, value: Any) -> Any:
-        if target is value or id(target) in self._filled:
-            return value
-        if not _can_hold(target, value):
-            return _in_type_of(target, value)
-        self._filled[id(target)] = target
-        if isinstance(target, MutableMapping):
-            return self._mapping(target, value)
-        if isinstance(target, np.ndarray):
-            target[...] = value
-        else:
-            target.clear()
-            (target.update if isinstance(target, set) else target.extend)(value)
-        return target
-
-    def _mapping(self, target: MutableMapping[Any, Any], value: Mapping[Any, Any]) -> Any:
+def refill(target: Any, value: Any) -> Any:
+    """Not the containers inside it, which may only be on record there, like a script's arguments."""
+    if target is value or not _can_hold(target, value):
+        return _in_type_of(target, value)
+    if isinstance(target, MutableMapping):
         for key in [key for key in target if key not in value]:
             del target[key]
-        items = {key: self(target.get(key), item) for key, item in value.items()}
-        for key, item in items.items():
+        for key, item in value.items():
             target[key] = item
-        return type(value)(items) if type(target) is dict and type(value) is not dict else target  # type: ignore[call-arg]
+        return value if type(target) is dict and type(value) is not dict else target
+    if isinstance(target, np.ndarray):
+        target[...] = value
+    else:
+        target.clear()
+        (target.update if isinstance(target, set) else target.extend)(value)
+    return target
 
 
 def _can_hold(target: Any, value: Any) -> bool:

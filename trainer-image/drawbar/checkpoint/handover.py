@@ -30,9 +30,9 @@ def hand_to_module(module: nn.Module, state: Mapping[str, Any], path: KeyPath) -
         return
     # Its state may leave weights out, such as frozen ones, or give them other names.
     if unknown := module.load_state_dict(state, strict=False).unexpected_keys:
-        live = {_memory(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        now = module.state_dict()
         for key in unknown:
-            if not isinstance(state.get(key), torch.Tensor) or _memory(state[key]) not in live:
+            if _identity(now.get(key)) != _identity(state.get(key)):
                 raise StateMismatch(f"{dotted(path)} gives {key!r} in state_dict, and does not take it back")
 
 
@@ -45,7 +45,8 @@ def hand_to_object(target: Any, state: Any) -> None:
     copy = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), state)
     before = _prints(tensors)
     target.load_state_dict(state)
-    if _prints(tensors) != before:
+    changed = (each for each, old, new in zip(tensors, before, _prints(tensors), strict=True) if old != new)
+    if any((each.eq(0) | each.isinf()).all() for each in changed):
         target.load_state_dict(copy)
 
 
@@ -59,8 +60,11 @@ def _prints(tensors: list[torch.Tensor]) -> list[str]:
     return [fingerprint(tensor.detach(), thorough=True) for tensor in tensors]
 
 
-def _memory(tensor: torch.Tensor) -> int:
-    return int(getattr(tensor, "_local_tensor", tensor).untyped_storage()._cdata)
+def _identity(value: Any) -> object:
+    """A tensor that is given again in the same memory is the module's own, and has been filled."""
+    if isinstance(value, torch.Tensor):
+        return getattr(value, "_local_tensor", value).data_ptr()
+    return repr(value)
 
 
 def _takes_part_in_loading(module: nn.Module) -> bool:

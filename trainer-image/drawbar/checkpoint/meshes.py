@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from drawbar.checkpoint.boxes import Box
 from drawbar.checkpoint.errors import UnsupportedState
-from drawbar.checkpoint.holdings import Catalogue, Holdings
+from drawbar.checkpoint.holdings import Catalogue, Holdings, Kind
 
 Doubtful = dict[Catalogue, list[str]]
 
@@ -17,10 +17,13 @@ def on_several_meshes(catalogues: Sequence[Catalogue]) -> Doubtful:
     holders: Counter[str] = Counter()
     for catalogue, count in ranks.items():
         holders.update(dict.fromkeys(catalogue.numbers, count))
+
+    def is_doubtful(name: str, kind: Kind) -> bool:
+        # A running statistic differs between replicas, and the first one's will do.
+        return 0 < kind.mesh_size < holders[name] and not kind.first_holder_writes
+
     found = {
-        each: [
-            name for name, number in each.numbers.items() if 0 < each.kinds[number].mesh_size < holders[name]
-        ]
+        each: [name for name, number in each.numbers.items() if is_doubtful(name, each.kinds[number])]
         for each in ranks
     }
     return found if any(found.values()) else {}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from drawbar.checkpoint import optimizers
-from drawbar.checkpoint.containers import Refiller, children, is_sequence, like
+from drawbar.checkpoint.containers import children, is_sequence, like, refill
 from drawbar.checkpoint.errors import StateMismatch
 from drawbar.checkpoint.handover import hand_to_module, hand_to_object
 from drawbar.checkpoint.naming import ParameterNames, Unwrapper
@@ -50,7 +50,6 @@ class Matcher:
     def __init__(self, targets: Targets, state: Mapping[str, Any]) -> None:
         self._targets = targets
         self._parameter_names = ParameterNames(state)
-        self._refill = Refiller()
 
     def into(self, saved: Any, target: Any, path: KeyPath) -> Finish:
         """Fills the caller's own tensors, objects and containers."""
@@ -65,12 +64,12 @@ class Matcher:
             return self.stateful(saved, target, path, reuse=_has_tensors(saved))
         if not loads_in_place(target):
             finish = self.rebuilt(saved, None, path)
-            return lambda: self._refill(target, finish())
+            return lambda: refill(target, finish())
         if isinstance(target, Mapping) and isinstance(saved, Mapping):
             return self._mapping(saved, target, path)
         if isinstance(target, list | tuple | deque) and is_sequence(saved) and len(saved) == len(target):
             items = [self.into(saved[index], item, (*path, index)) for index, item in enumerate(target)]
-            return lambda: self._refill(target, like(saved, [finish() for finish in items]))
+            return lambda: refill(target, like(saved, [finish() for finish in items]))
         raise StateMismatch(f"{dotted(path)} is {_kind(target)}, but was saved as {_kind(saved)}")
 
     def rebuilt(self, saved: Any, old: Any, path: KeyPath, parameter: torch.Tensor | None = None) -> Finish:
@@ -131,7 +130,7 @@ class Matcher:
         offered = {key for key, item in saved.items() if key in target or _has_tensors(item)}
         require_same_keys(offered, wanted, dotted(path))
         entries = {key: self.into(item, target.get(key), (*path, key)) for key, item in saved.items()}
-        return lambda: self._refill(target, {key: finish() for key, finish in entries.items()})
+        return lambda: refill(target, {key: finish() for key, finish in entries.items()})
 
     def _module(self, saved: Mapping[str, Any], module: nn.Module, path: KeyPath) -> Finish:
         unwrapped = Unwrapper(module)
@@ -179,7 +178,8 @@ class Matcher:
         state = {}
         for name, value in saved["state"].items():
             parameter = parameters[positions[name]] if name in positions else None
-            if checked and parameter is not None and isinstance(value, Mapping):
+            # A parameter of no module may be an object's, which can resize it as it loads.
+            if checked and isinstance(name, str) and parameter is not None and isinstance(value, Mapping):
                 optimizers.require_shapes(value, parameter, self._targets, (*path, "state", name))
             old = None if parameter is None else optimizer.state.get(parameter)
             state[positions.get(name, name)] = self.rebuilt(value, old, (*path, "state", name), parameter)

@@ -1,6 +1,7 @@
 """Which of a checkpoint's tensors an export holds, and under which names."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from drawbar.checkpoint.naming import bare_names
 from drawbar.checkpoint.values import StoredTensor, decode
 
 logger = logging.getLogger(__name__)
+
+# peft keeps an adapter's weights under its name, and some models have a LoRA of their own.
+_ADAPTER = re.compile(r"\.lora_(embedding_)?A\.default\b|^base_model\.model\..*\.(lora_A|default)\b")
 
 
 def may_be_tied(config: Mapping[str, Any], name: str) -> bool:
@@ -24,7 +28,7 @@ def saved_weights(manifest: Manifest, key: str, is_tied: Callable[[str], bool]) 
     stored = {str(name): value.name for name, value in entries if isinstance(value, StoredTensor)}
     weights, seen = {}, set()
     for saved, name in bare_names(stored).items():
-        if name.startswith("base_model.model.") or ".base_layer." in name:
+        if _ADAPTER.search(name):
             raise StateMismatch(
                 f"{key} has peft's adapters, as in {name}, and would load as random weights: "
                 "load the checkpoint into that model, and call its merge_and_unload() or save_pretrained()"
