@@ -295,3 +295,10 @@ def test_a_queue_and_another_objects_selector_are_named():
     source["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "q"}
     first, second = invoke(service, source).stderr.splitlines()
     assert first.startswith("object 1: pods will not have Kubeflow's labels") and "stays Queued" in second
+
+
+def test_kubeflows_names_are_found_in_a_scripts_options_and_in_annotations():
+    master = role(command=["torchrun", "a.py", "--id=$(PET_RDZV_ID)"])
+    master["template"]["metadata"] = {"annotations": {"peer": "old-master-0"}}
+    _, notes = convert(pytorch_job(master))
+    assert "its own rendezvous" in notes and "Kubeflow's pods" in notes

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from drawbar_api import names
 from drawbar_api.job import TrainingJob
-from drawbar_cli.kubeflow.torchrun import split_torchrun
 from drawbar_cli.shells import shell_remarks
 
 _OTHER_ACCELERATOR = re.compile(r"/.*(gpu|mig-|gaudi|neuron|tpu)|^gpu\.")
@@ -19,15 +18,13 @@ def remarks_on_labels(document: object) -> Iterator[str]:
 def remarks(job: TrainingJob) -> Iterator[str]:
     spec, pod = job.spec, (job.spec.pod_template or {}).get("spec", {})
     env = [each.to_json() for each in spec.env]
-    if re.search(
-        rf"({re.escape(job.metadata.name)}|[)}}])-(master|worker)-[\d$]", str([spec.command, env, pod])
-    ):
+    if re.search(rf"({re.escape(job.metadata.name)}|[)}}])-(master|worker)-[\d$]", str(spec.to_json())):
         yield "the job names Kubeflow's pods, which will not exist: use $(PET_MASTER_ADDR) for the first"
     if re.search(r"HOSTNAME|\$\(hostname|`hostname|metadata\.name'", str([spec.command, env])):
         yield "a host's or pod's name no longer tells its role or index: use PET_NODE_RANK"
     yield from remarks_on_labels([env, pod])
     if any(
-        re.search(r"""(?s)--rdzv|PET_RDZV|torch.*--nnodes[= ]["']?\d""", word) for word in _own_words(job)
+        re.search(r"""(?s)--rdzv|PET_RDZV|torch.*--nnodes[= ]["']?\d""", word) for word in spec.command or ()
     ):
         yield "the command sets up its own rendezvous: remove torchrun's --rdzv and --nnodes options from it"
     yield from shell_remarks(spec)
@@ -43,9 +40,3 @@ def remarks(job: TrainingJob) -> Iterator[str]:
                 yield f"the container {container['name']} no longer gets RANK, MASTER_ADDR and the like"
         elif re.search(rf"'mountPath': '{names.VOLUME_ROOT}/?'", str(container)):
             yield f"the mount at {names.VOLUME_ROOT} would take the place of a spec.checkpoint's volume"
-
-
-def _own_words(job: TrainingJob) -> list[str]:
-    """Those that may start a launcher. After torchrun's script, such options are that script's."""
-    command = job.spec.command or []
-    return [] if split_torchrun(command) else command
