@@ -25,11 +25,11 @@ def start(path, value):
 
 
 @contextlib.contextmanager
-def before_call(name, number, act):
+def before_first(name, act):
     real, calls = getattr(os, name), itertools.count()
 
     def call(*arguments, **options):
-        if next(calls) == number:
+        if next(calls) == 0:
             act()
         return real(*arguments, **options)
 
@@ -48,9 +48,9 @@ def test_two_saves_that_begin_together_leave_a_whole_checkpoint(tmp_path, call):
                 rival.finish()
                 committed.append(value)
 
-    with before_call("mkdir", 0, lambda: rivals.update({1: start(tmp_path, 1)})):
+    with before_first("mkdir", lambda: rivals.update({1: start(tmp_path, 1)})):
         rivals[2] = start(tmp_path, 2)
-    with before_call(call, 0, lambda: finish(1)):
+    with before_first(call, lambda: finish(1)):
         finish(2)
     finish(1)
     load(state := {}, tmp_path)
@@ -59,7 +59,7 @@ def test_two_saves_that_begin_together_leave_a_whole_checkpoint(tmp_path, call):
 
 def test_a_save_is_no_failure_if_another_begins_after_its_commit(tmp_path):
     save({"t": torch.tensor(0)}, tmp_path)
-    with before_call("unlink", 0, lambda: start(tmp_path, 2)):
+    with before_first("unlink", lambda: start(tmp_path, 2)):
         save({"t": torch.tensor(1)}, tmp_path)
     load(state := {}, tmp_path)
     assert state["t"] == 1

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from drawbar.checkpoint.errors import UnsupportedState
 from drawbar.checkpoint.header import RESERVED_NAME
 from drawbar.checkpoint.naming import ParameterNames, Unwrapper
-from drawbar.checkpoint.tensors import Local, Locator
+from drawbar.checkpoint.optimizers import parameters_of
+from drawbar.checkpoint.tensors import Local, Locator, local_part
 from drawbar.checkpoint.values import Encoder, KeyPath, dotted, is_stateful
 
 
@@ -113,7 +114,7 @@ class _Collector(Encoder):
         return name
 
     def _module(self, module: nn.Module, path: KeyPath) -> Any:
-        buffers = (getattr(buffer, "_local_tensor", buffer) for buffer in module.buffers())
+        buffers = map(local_part, module.buffers())
         self._buffers.update(
             each.data_ptr() for each in buffers if type(each) is torch.Tensor and each.numel()
         )
@@ -130,13 +131,13 @@ class _Collector(Encoder):
             names.update(zip(group["params"], group_names, strict=True))
             settings = {key: value for key, value in group.items() if key != "param_names"}
             groups.append({**settings, "params": group_names})
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                local = self._locate(parameter, path)
-                self.found.optimized.add(local.identity)
-                if local.tensor.is_cpu and parameter.requires_grad and parameter.grad is None:
-                    self.found.coming_gradients += local.tensor.nbytes
-            self.found.trained |= bool(optimizer.state) or any(p.grad is not None for p in group["params"])
+        parameters = parameters_of(optimizer)
+        for parameter in parameters:
+            local = self._locate(parameter, path)
+            self.found.optimized.add(local.identity)
+            if local.tensor.is_cpu and parameter.requires_grad and parameter.grad is None:
+                self.found.coming_gradients += local.tensor.nbytes
+        self.found.trained |= bool(optimizer.state) or any(each.grad is not None for each in parameters)
         state = {names.get(index, index): value for index, value in packed.pop("state").items()}
         self._in_optimizer_state = True
         encoded_state = self.mapping(state, (*path, "state"))

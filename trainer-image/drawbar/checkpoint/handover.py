@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from drawbar.checkpoint.errors import StateMismatch
-from drawbar.checkpoint.tensors import fingerprint, is_dtensor
+from drawbar.checkpoint.tensors import fingerprint, is_dtensor, local_part
 from drawbar.checkpoint.values import KeyPath, dotted
 
 _LARGEST_COPIED = 16 << 20
@@ -63,7 +63,7 @@ def _prints(tensors: list[torch.Tensor]) -> list[str]:
 def _identity(value: Any) -> object:
     """A tensor that is given again in the same memory is the module's own, and has been filled."""
     if isinstance(value, torch.Tensor):
-        return getattr(value, "_local_tensor", value).data_ptr()
+        return local_part(value).data_ptr()
     return repr(value)
 
 

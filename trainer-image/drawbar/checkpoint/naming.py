@@ -19,15 +19,11 @@ def _without_wrappers(key: str) -> tuple[str, ...]:
 def bare_names(keys: Collection[str]) -> dict[str, str]:
     """For the keys of a wrapper's `state_dict`, where no module tells which wrapper it was."""
     names = {key: ".".join(_without_wrappers(key)) for key in keys}
-    weights = {key: name for key, name in names.items() if name != "n_averaged"}  # AveragedModel's count
-    if weights and all(name.startswith("module.") for name in weights.values()):
-        inner = bare_names([name.removeprefix("module.") for name in weights.values()])
-        return {
-            key: inner[bare]
-            for key, name in weights.items()
-            if (bare := name.removeprefix("module.")) in inner
-        }
-    return names
+    while True:
+        weights = {key: name for key, name in names.items() if name != "n_averaged"}  # AveragedModel's count
+        if not weights or not all(name.startswith("module.") for name in weights.values()):
+            return names
+        names = {key: name.removeprefix("module.") for key, name in weights.items()}
 
 
 class Unwrapper:

@@ -1,4 +1,4 @@
-"""What a load must know of optimizers: they accept state that they then fail on, and change some."""
+"""What checkpoints must know of optimizers, which accept state that they then fail on, and change some."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -41,25 +40,18 @@ class Publisher:
         except Exception as error:  # transformers refuses a config with errors of many kinds
             cause = str(error).strip().partition("\n")[0][:200]
             raise StateMismatch(f"the config gives no causal language model: {cause}") from error
+        self._expected = self._model.state_dict(keep_vars=True)
+        self._names_of = _all_names(self._expected)
 
     def is_tied(self, key: str) -> bool:
         return len(self._names_of.get(key, ())) > 1
 
-    @functools.cached_property
-    def _names_of(self) -> dict[str, list[str]]:
-        """For each weight, all the names that it has."""
-        names: dict[int, list[str]] = {}
-        for key, tensor in self._model.state_dict(keep_vars=True).items():
-            names.setdefault(id(tensor), []).append(key)
-        return {key: keys for keys in names.values() for key in keys}
-
     def plan(self, weights: Mapping[str, tuple[tuple[int, ...], str]]) -> Iterator[Published]:
         """From each weight's shape and dtype. Those with the same sources come together."""
-        expected = {key: tuple(tensor.shape) for key, tensor in self._model.state_dict().items()}
         name = type(self._model).__name__
         layers: dict[str, dict[str, torch.Tensor]] = collections.defaultdict(dict)
         for key, (shape, dtype) in weights.items():
-            if expected.get(key) != shape:
+            if key not in self._expected or self._expected[key].shape != shape:
                 raise StateMismatch(f"the config's {name} has no weight {key} of shape {list(shape)}")
             layers[_LAYER.findall(key)[0]][key] = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta")
         for key, names in self._names_of.items():
@@ -109,6 +101,14 @@ def _build_on_meta(config: Any) -> Any:
     # Left to the config, the attention could be a kernel that transformers fetches and runs.
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager", trust_remote_code=False)
+
+
+def _all_names(weights: Mapping[str, torch.Tensor]) -> dict[str, list[str]]:
+    """For each weight, all the names that it has."""
+    names: dict[int, list[str]] = {}
+    for key, tensor in weights.items():
+        names.setdefault(id(tensor), []).append(key)
+    return {key: keys for keys in names.values() for key in keys}
 
 
 def _kind(tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:

@@ -98,7 +98,7 @@ class Matcher:
     def stateful(self, saved: Any, target: Any, path: KeyPath, reuse: bool) -> Finish:
         """Calls `state_dict` only to `reuse` its tensors: it can make a loader start its workers."""
         old = target.state_dict() if reuse else None
-        if reuse and optimizers.wraps_sharded(target, saved, old):
+        if optimizers.wraps_sharded(target, saved, old):
             value = self._wrapped_optimizer(saved, old, target, path)
         else:
             value = self.rebuilt(saved, old, path)

@@ -44,6 +44,11 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, and any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 class Locator:
     """Finds tensors' local parts. It asks torch once for each distinct shape and sharding."""
 
@@ -52,7 +57,7 @@ class Locator:
 
     def __call__(self, tensor: torch.Tensor, path: KeyPath) -> Local:
         distributed = is_dtensor(tensor)
-        local: torch.Tensor = tensor._local_tensor if distributed else tensor  # type: ignore[attr-defined]
+        local = local_part(tensor) if distributed else tensor
         if problem := _problem(local):
             raise UnsupportedState(f"{dotted(path)} is {problem}, which a checkpoint cannot hold")
         whole = Box.whole(tensor.shape)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from drawbar.checkpoint.tensors import local_part
 from drawbar_api import wire
 
 Number = float | torch.Tensor
@@ -32,7 +33,7 @@ class Meter:
     def report(self, name: str, value: Number) -> None:
         if isinstance(value, torch.Tensor):
             # Of a DTensor, this rank's part: the whole would take a collective.
-            value = getattr(value, "_local_tensor", value).detach()
+            value = local_part(value).detach()
             if value.numel() != 1:
                 raise ValueError(f"{name} must be one number, not a tensor of shape {tuple(value.shape)}")
             if value.is_cuda:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from drawbar.checkpoint.tensors import local_part
 from drawbar.run.generators import Generators
 
 RANDOM = "random_generators"
@@ -83,7 +84,7 @@ class State:
         names, ends = [], []
         for key, module in (self.modules | self.watched).items():
             for name, parameter in module.named_parameters(prefix=key):
-                local = getattr(parameter, "_local_tensor", parameter).detach()
+                local = local_part(parameter).detach()
                 if (
                     parameter.requires_grad
                     and local.numel()
