@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from drawbar import lookups
-from drawbar.folder.layout import committed_steps, step_name
+from drawbar.folder.layout import committed_steps, epochs, is_checkpoint, others_in, step_name, step_of
 from drawbar_cli.errors import BadInput
 from drawbar_cli.terminal import printable
 
@@ -22,11 +21,6 @@ class Summary:
     io: str = ""
 
 
-def is_checkpoint(folder: Path) -> bool:
-    lookups.refresh(folder)
-    return (folder / "manifest.json").exists() or any(folder.glob("rank-*.safetensors"))
-
-
 def checkpoints_in(folder: Path) -> list[Path]:
     """The folder itself if it is a checkpoint, else a job's checkpoints, oldest first."""
     try:
@@ -42,11 +36,6 @@ def checkpoints_in(folder: Path) -> list[Path]:
     raise BadInput(printable(f"{folder} is neither a checkpoint nor a job's folder that has one{advice}"))
 
 
-def others_in(folder: Path) -> list[Path]:
-    """Checkpoints directly below the folder, whatever their names."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and is_checkpoint(path))
-
-
 def summarize(folder: Path, verify: bool) -> Summary:
     from drawbar.checkpoint import CheckpointError, Damaged, read_manifest
     from drawbar.checkpoint.verification import check_against
@@ -56,6 +45,8 @@ def summarize(folder: Path, verify: bool) -> Summary:
         manifest = read_manifest(folder)
         summary.step, summary.time, summary.io = manifest.step, manifest.time, manifest.io
         summary.ranks, summary.bytes = manifest.world_size, manifest.bytes
+        if step_of(folder) not in (None, manifest.step) and epochs(folder.parent):  # as a job would judge it
+            raise Damaged(f"{folder} has the manifest of step {manifest.step}")
         check_against(folder, manifest, every_byte=verify)
     except CheckpointError as error:
         summary.state = "damaged" if isinstance(error, Damaged) else "unreadable"

@@ -20,6 +20,7 @@ KEEPALIVE_SECONDS = 10.0
 MAX_REPORT_BYTES = 64 * 1024
 MAX_DIRECTIVE_BYTES = 4 * 1024 * 1024
 MAX_LOG_TAIL = 2000  # characters
+NOT_PRUNED = "old checkpoints were not pruned"  # begins a `save_error` that followed a good save
 
 T = TypeVar("T")
 

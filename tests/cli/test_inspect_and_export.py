@@ -55,6 +55,14 @@ def test_verify_finds_a_flipped_bit_that_a_listing_does_not(job):
     assert f"step-000000010/{SHARD} fails its checksum in the block at byte 2,097,152" in result.stderr
 
 
+def test_a_renamed_step_is_damaged_only_where_a_job_would_refuse_it(job):
+    (job / "step-000000010").rename(job / "step-000000020")
+    assert drawbar("inspect", job).exit_code == 0
+    (job / "epoch-000000001").mkdir()
+    result = drawbar("inspect", job, "-o", "json")
+    assert (states(result), "manifest of step 10" in result.stderr) == (["complete", "damaged"], True)
+
+
 @pytest.mark.parametrize("name", [SHARD, "manifest.json"])
 def test_a_listing_finds_a_missing_file(job, name):
     (job / "step-000000005" / name).unlink()

@@ -214,6 +214,53 @@ def test_what_users_keep_in_the_folder_is_neither_a_checkpoint_nor_pruned(tmp_pa
     assert all((tmp_path / name).exists() for name in theirs)
 
 
+def refusing(monkeypatch, code, refused):
+    rename = Path.rename
+
+    def unless_refused(path, target):
+        if refused(path, target):
+            raise OSError(code, os.strerror(code))
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", unless_refused)
+
+
+def test_one_checkpoint_that_cannot_be_pruned_does_not_keep_the_others(tmp_path, take, monkeypatch):
+    save(writer := take(job()), 1, 2, 3, 4)
+    refusing(monkeypatch, errno.EACCES, lambda path, _: path.name == layout.step_name(1))
+    with pytest.raises(PermissionError):
+        writer.prune(1, None)
+    assert committed_steps(tmp_path) == [1, 4]
+    assert len(list(tmp_path.rglob("data"))) == 2
+
+
+def test_a_name_that_is_taken_in_set_aside_gives_way_to_another(tmp_path, take):
+    writer = take(job())
+    for _ in range(2):
+        save(writer, 1)
+        writer.set_aside(1, "damaged", "why")
+    names = sorted(path.parent.name for path in tmp_path.glob("set-aside/*/data"))
+    assert names == ["step-000000001-damaged-1", "step-000000001-damaged-1-2"]
+
+
+def test_a_checkpoint_that_cannot_be_set_aside_stays_where_it_was(tmp_path, take, monkeypatch):
+    save(writer := take(job(1)), 1, 2)
+    refusing(monkeypatch, errno.EXDEV, lambda _, target: target.parent.name == layout.SET_ASIDE)
+    with pytest.raises(FatalError, match=r"FolderNotWritable.*same file system"):
+        writer.rewind(1)
+    take(job(2))
+    assert committed_steps(tmp_path) == [1, 2]
+
+
+def test_a_wait_for_another_jobs_lease_is_logged(take, monkeypatch, caplog):
+    take(job()).close(release=True)
+    take(job(name="team/b", uid="b-1")).close(release=False)
+    assert not caplog.messages
+    monkeypatch.setattr(claiming.time, "sleep", lambda _: monkeypatch.setattr(claiming, "LEASE_SECONDS", -1))
+    take(job(name="team/c", uid="c-1"))
+    assert "whether job team/b still uses" in caplog.text
+
+
 def test_retention_keeps_the_newest_and_the_milestones():
     assert to_prune([500, 100, 200, 300, 350, 400], keep_last=2, keep_every_steps=200) == [100, 300, 350]
     assert to_prune([100], keep_last=0, keep_every_steps=None) == []

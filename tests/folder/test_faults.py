@@ -172,6 +172,27 @@ def test_a_job_resumes_on_a_full_disk_but_does_not_succeed_without_its_last_step
     assert attempt(root, 4) == 2
 
 
+def test_keeping_fewer_frees_a_full_disk(disk):
+    root, full = disk
+    attempt(root, 3)
+    with full(), contextlib.suppress(checkpoint.CheckpointError):
+        attempt(root, 4, keep_last=1)
+    assert committed_steps(root / "team/job") == [3 if full is files_limited else 4]
+
+
+def test_a_planned_stop_on_a_full_disk_says_that_its_step_is_lost(disk, capsys):
+    root, full = disk
+    with (
+        pytest.raises(SystemExit),
+        Agent(checkpointing(root)) as agent,
+        drawbar.Run(count=Count()) as run,
+        full(),
+    ):
+        agent.order(terminating=True)
+        run.step()
+    assert "stopped as planned at step 1, which was not saved" in capsys.readouterr().err
+
+
 def growth_over_many_saves(root):
     def held():
         gc.collect()

@@ -62,6 +62,11 @@ def test_a_start_from_another_jobs_checkpoint_is_not_a_checkpoint_of_its_own():
     assert scene.noted("RestoreNotice") == ["a notice"]
 
 
+def test_a_failed_prune_is_not_called_a_failed_save():
+    error = "old checkpoints were not pruned: Permission denied"
+    assert Scene().say(save_error=error).steps(5).status.message == error
+
+
 def test_a_failed_save_is_reported_while_training_goes_on():
     scene = Scene().say(save_error="disk full").steps(5)
     assert (scene.status.phase, scene.status.message) == ("Running", "the last save failed: disk full")

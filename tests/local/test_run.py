@@ -139,6 +139,7 @@ def test_a_terminal_gets_a_progress_bar(start):
         ("command: []", "v", 2, "spec.command"),
         ("command: [a]", "job.yaml", 2, "is not a folder"),
         ("command: [a]", "", 2, "--dir is empty"),
+        ("command: [a]", "caf\udce9", 2, "--dir is not UTF-8"),
         ("command: [a], env: [{name: UNSET_TOKEN, valueFrom: {secretKeyRef: {}}}]", "v", 2, "UNSET_TOKEN"),
         ("command: [sh, -c, ls /checkpoints]", "a b", 2, "would need quoting"),
         ("command: [a], workers: {count: 99, gpusPerWorker: 8}", "v", 1, "--simulate-gpus"),

@@ -90,6 +90,78 @@ def test_rewinding_to_a_step_with_no_checkpoint_lists_those_there_are(tmp_path, 
     assert contents(folder) == before
 
 
+def test_a_rewind_to_what_cannot_be_loaded_moves_nothing(tmp_path, folder):
+    flip_a_bit(folder / step_name(2))
+    before = contents(folder)
+    with pytest.raises(drawbar.FatalError, match=r"up to step 2 is damaged .* change rewindTo"):
+        attempt(tmp_path, 8, rewind_to=2)
+    with pytest.raises(drawbar.FatalError, match="CheckpointMismatch"):
+        attempt(tmp_path, 8, Training(model=torch.nn.Linear(7, 1)), rewind_to=4)
+    with pytest.raises(drawbar.FatalError, match="rewindTo would set team/job/step-000000004 aside"):
+        attempt(tmp_path, 8, rewind_to=0, init_from="team/job/step-000000004")
+    assert contents(folder) == before
+    assert attempt(tmp_path, 8, rewind_to=4)[0].step == 4
+
+
+def open_with_a_script(folder):
+    with drawbar.Run(directory=folder, **Training().state):
+        pass
+
+
+def remove_the_epoch(folder):
+    shutil.rmtree(next(folder.glob("epoch-*")))
+
+
+@pytest.mark.parametrize("meanwhile", [open_with_a_script, remove_the_epoch])
+def test_a_rewind_that_stays_in_the_manifest_never_acts_again(tmp_path, folder, meanwhile):
+    attempt(tmp_path, 3, rewind_to=0)
+    meanwhile(folder)
+    assert attempt(tmp_path, 4, rewind_to=0, job_uid="uid-2")[0].step == 3
+
+
+def test_a_job_in_a_copied_folder_hears_that_its_rewind_is_spent(tmp_path, folder):
+    attempt(tmp_path, 5, rewind_to=2)
+    assert not attempt(tmp_path, 5, rewind_to=2)[0].note
+    shutil.copytree(folder, tmp_path / "fork")
+    resumed, _ = attempt(tmp_path, 5, rewind_to=2, folder="fork", job="a/fork", job_uid="b")
+    assert (resumed.step, "rewindTo 2 has been applied" in resumed.note) == (5, True)
+
+
+def test_a_checkpoint_is_not_taken_for_a_folder_of_them(folder):
+    before = sorted((folder / step_name(6)).iterdir())
+    with pytest.raises(drawbar.FatalError, match="FolderIsCheckpoint"):
+        open_with_a_script(folder / step_name(6))
+    assert sorted((folder / step_name(6)).iterdir()) == before
+
+
+def test_a_start_from_nothing_beside_a_misnamed_checkpoint_says_so(tmp_path, folder):
+    shutil.copytree(folder / step_name(6), tmp_path / "new/step-6")
+    assert "step-6 is a checkpoint, but not named like" in attempt(tmp_path, 1, folder="new")[0].note
+
+
+def test_a_later_step_that_is_copied_in_does_not_push_out_the_jobs_own(tmp_path, folder, capsys):
+    with Agent(checkpointing(tmp_path, every_steps=1, keep_last=1)), drawbar.Run(**Training().state) as run:
+        (folder / step_name(900)).mkdir()
+        list(run.steps(9))
+    assert committed_steps(folder) == [9, 900]
+    assert capsys.readouterr().err.count("step-000000900 was put into team/job") == 1
+
+
+def test_init_from_that_leaves_no_step_to_make_says_so(tmp_path, folder, capsys):
+    attempt(tmp_path, 7, folder="on", init_from="team/job/step-000000006")
+    attempt(tmp_path, 6)
+    assert "no step was made" not in capsys.readouterr().err
+    attempt(tmp_path, 6, folder="idle", init_from="team/job/step-000000006")
+    assert "no step was made, as initFrom starts at step 6" in capsys.readouterr().err
+
+
+def test_init_from_a_models_folder_is_not_called_damaged(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text("{}")
+    with pytest.raises(drawbar.FatalError, match=r"BadInitFrom.*model\.pretrained"):
+        attempt(tmp_path, 1, init_from="model")
+
+
 def test_init_from_counts_only_while_the_job_has_no_checkpoint(tmp_path, folder):
     branch = {"folder": "branch", "job": "a/b", "job_uid": "b", "init_from": "team/job/step-000000004"}
     resumed, weights = attempt(tmp_path, 6, **branch)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from drawbar.folder.layout import SET_ASIDE, committed_steps, epochs, step_name
-from drawbar_cli.checkpoints import Summary, is_checkpoint, others_in, summarize
+from drawbar.folder.layout import SET_ASIDE, committed_steps, epochs, is_checkpoint, others_in, step_name
+from drawbar_cli.checkpoints import Summary, summarize
 from drawbar_cli.errors import AnswerIsNo, BadInput
 from drawbar_cli.fresh_path import FreshPath
 from drawbar_cli.terminal import printable

@@ -34,6 +34,9 @@ def command(job: str, folder: str, simulate_gpus: bool) -> None:
         raise BadInput("drawbar run needs Linux")
     if not folder:
         raise BadInput("--dir is empty: name a folder")
+    volume = Path(folder).expanduser().absolute()
+    if (shown := str(volume).encode(errors="replace").decode()) != str(volume):
+        raise BadInput(f"the path of --dir is not UTF-8: {shown}")
     from drawbar_cli.local.session import run
 
-    sys.exit(run(job, Path(folder).expanduser().absolute(), simulate_gpus))
+    sys.exit(run(job, volume, simulate_gpus))

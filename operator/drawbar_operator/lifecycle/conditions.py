@@ -4,6 +4,7 @@ from typing import Literal
 
 from drawbar_api.status import Condition
 from drawbar_api.units import format_time
+from drawbar_api.wire import NOT_PRUNED
 from drawbar_operator.lifecycle import stragglers
 from drawbar_operator.lifecycle.draft import Draft
 from drawbar_operator.lifecycle.model import Problem
@@ -60,7 +61,9 @@ def _update_checkpointing(draft: Draft) -> tuple[bool, str]:
     if draft.spec.checkpoint is None:
         state = Problem("NotConfigured", "nothing is saved: the job has no spec.checkpoint")
     elif error := next((report.save_error for report in reports if report.save_error), None):
-        state = Problem("SaveFailed", f"the last save failed: {error}")
+        state = Problem(
+            "SaveFailed", error if error.startswith(NOT_PRUNED) else f"the last save failed: {error}"
+        )
     elif known and known.reason == "SaveFailed" and not any(report.commit for report in reports):
         state = Problem(known.reason, known.message)
     elif cause := next((report.save_blocked for report in reports if report.save_blocked), None):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 import shutil
 import time
@@ -16,6 +17,8 @@ from drawbar.folder.owner import Owner, succeed
 from drawbar.folder.staging import Staging
 from drawbar.signs import FatalError, activity, alive
 from drawbar_api import wire
+
+logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 60.0
 _DRAFT_PREFIX = ".claim-"
@@ -137,10 +140,13 @@ def _fill(draft: Path, record: Owner) -> None:
 
 def _outlast(owner: Owner, heartbeat: Path, own: Path) -> None:
     """Returns once `owner` has left or been silent for a lease, by the file server's clock."""
-    with activity(f"waiting to see whether {owner.title} still uses the checkpoint folder"):
+    waiting = f"waiting to see whether {owner.title} still uses the checkpoint folder"
+    with activity(waiting):
         deadline = time.monotonic() + LEASE_SECONDS
         with contextlib.suppress(FileNotFoundError):
             first = _modified(heartbeat)
+            if _modified(own) - first <= LEASE_SECONDS:
+                logger.warning("%s, for up to %d seconds", waiting, LEASE_SECONDS)
             while (latest := _modified(heartbeat)) == first:
                 own.touch()
                 if _modified(own) - latest > LEASE_SECONDS or time.monotonic() > deadline:

@@ -1,7 +1,10 @@
 """The names in a job's folder."""
 
+import itertools
 import re
 from pathlib import Path
+
+from drawbar import lookups
 
 SET_ASIDE = "set-aside"
 
@@ -14,9 +17,15 @@ WRITING = "writing"
 TRASH = "trash"
 ASIDE_PREFIX = "aside-"
 
+_NUMBER = r"-([0-9]{9}|[1-9][0-9]{9,})"
+
 
 def step_name(step: int) -> str:
     return f"step-{step:09d}"
+
+
+def step_of(path: Path) -> int | None:
+    return int(match[1]) if (match := re.fullmatch("step" + _NUMBER, path.name)) else None
 
 
 def epoch_name(epoch: int) -> str:
@@ -32,6 +41,23 @@ def epochs(folder: Path) -> list[int]:
     return _numbers(folder, "epoch")
 
 
+def is_checkpoint(folder: Path) -> bool:
+    """Whole or not."""
+    lookups.refresh(folder)
+    return (folder / "manifest.json").exists() or any(folder.glob("rank-*.safetensors"))
+
+
+def others_in(folder: Path) -> list[Path]:
+    """Checkpoints directly below the folder, whatever their names."""
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and is_checkpoint(path))
+
+
+def free_name(wanted: str, folder: Path) -> str:
+    taken = {path.name for path in folder.iterdir()}
+    names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
+
+
 def _numbers(folder: Path, prefix: str) -> list[int]:
-    pattern = re.compile(prefix + r"-([0-9]{9}|[1-9][0-9]{9,})")
+    pattern = re.compile(prefix + _NUMBER)
     return sorted(int(match[1]) for path in folder.iterdir() if (match := pattern.fullmatch(path.name)))

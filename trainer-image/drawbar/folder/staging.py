@@ -7,6 +7,7 @@ a framework that saves its own files would happily make the missing parents agai
 
 import contextlib
 import dataclasses
+import errno
 import os
 import shutil
 import threading
@@ -22,6 +23,7 @@ from drawbar.signs import FatalError, alive
 from drawbar_api import wire
 
 HEARTBEAT_SECONDS = 2.0
+_UNFIT_FOLDER = (errno.EXDEV, errno.EEXIST, errno.ENOTDIR, errno.EACCES)
 
 
 class Staging:
@@ -69,31 +71,70 @@ class Staging:
             durable.sync(self.folder)
         return final
 
-    def prune(self, keep_last: int, keep_every_steps: int | None) -> None:
+    def prune(self, keep_last: int, keep_every_steps: int | None, up_to: int | None = None) -> None:
+        """Steps after `up_to` do not count: they may be copies under way, which cannot stand in for any."""
+        refusals = []
         with self._fenced():
-            for step in to_prune(layout.committed_steps(self.folder), keep_last, keep_every_steps):
-                name = layout.step_name(step)
-                self.discard((self.folder / name).rename(self._gate / name))
+            steps = [step for step in layout.committed_steps(self.folder) if up_to is None or step <= up_to]
+            for name in map(layout.step_name, to_prune(steps, keep_last, keep_every_steps)):
+                try:
+                    self.discard((self.folder / name).rename(self._gate / name))
+                except OSError as error:  # one that is read-only must not keep all later ones
+                    self.require_current()
+                    refusals.append(error)
             # Or a power cut could bring back a checkpoint whose files are gone.
             durable.sync(self.folder)
         self.empty_trash()
+        if refusals:
+            raise refusals[0]
 
     def set_aside(self, step: int, label: str, note: str) -> Path:
-        name = f"{layout.step_name(step)}-{label}-{self.epoch}"
+        return self.move_aside(self.folder / layout.step_name(step), label, note)
+
+    def move_aside(self, path: Path, label: str, note: str) -> Path:
         with self._fenced():
-            staged = (self.folder / layout.step_name(step)).rename(self._gate / (layout.ASIDE_PREFIX + name))
-            final = self.finish_setting_aside(staged)
+            staged = path.rename(self._gate / f"{layout.ASIDE_PREFIX}{path.name}-{label}-{self.epoch}")
+            try:
+                final = self.finish_setting_aside(staged)
+            except (OSError, FatalError):
+                with contextlib.suppress(OSError):  # then the next claim finishes the move
+                    staged.rename(path)
+                raise
         with contextlib.suppress(OSError):  # a full disk has no room for it
-            final.with_suffix(".txt").write_text(note + "\n", errors="replace")
+            final.with_name(f"{final.name}.txt").write_text(note + "\n", errors="replace")
         return final
 
     def finish_setting_aside(self, staged: Path) -> Path:
         aside = self.folder / layout.SET_ASIDE
-        aside.mkdir(exist_ok=True)
-        final = staged.rename(aside / staged.name.removeprefix(layout.ASIDE_PREFIX))
+        try:
+            aside.mkdir(exist_ok=True)
+            # Epochs count from 1 again once their folders have been removed.
+            name = layout.free_name(staged.name.removeprefix(layout.ASIDE_PREFIX), aside)
+            final = staged.rename(aside / name)
+        except OSError as error:
+            if error.errno not in _UNFIT_FOLDER:
+                raise
+            raise FatalError(
+                "FolderNotWritable",
+                f"{aside} must be a writable folder on the same file system as the job's: {error.strerror}",
+            ) from error
         durable.sync(aside)
         durable.sync(self.folder)
         return final
+
+    def steps_after_rewind(self, step: int | None) -> list[int]:
+        """The checkpoints that `rewind` would leave."""
+        steps = layout.committed_steps(self.folder)
+        if step is None or step == self.owner.rewound_to:
+            return steps
+        if step and step not in steps:
+            shown = ("..., " if len(steps) > 20 else "") + ", ".join(map(str, steps[-20:]))
+            raise FatalError(
+                "NoSuchCheckpoint",
+                f"rewindTo is {step}, but "
+                + (f"there are checkpoints only at steps {shown}" if steps else "there is no checkpoint"),
+            )
+        return [each for each in steps if each <= step]
 
     def rewind(self, step: int | None) -> str:
         """Sets the checkpoints after `step` aside, once per new value. Returns a note for users."""
@@ -101,15 +142,8 @@ class Staging:
             return ""
         note = ""
         if step is not None:
-            steps = layout.committed_steps(self.folder)
-            if step and step not in steps:
-                shown = ("..., " if len(steps) > 20 else "") + ", ".join(map(str, steps[-20:]))
-                raise FatalError(
-                    "NoSuchCheckpoint",
-                    f"rewindTo is {step}, but "
-                    + (f"there are checkpoints only at steps {shown}" if steps else "there is no checkpoint"),
-                )
-            later = [each for each in steps if each > step]
+            kept = self.steps_after_rewind(step)
+            later = [each for each in layout.committed_steps(self.folder) if each not in kept]
             for each in reversed(later):
                 self.set_aside(each, "rewound", f"The job was rewound to step {step}.")
             note = f"rewound to step {step}; later checkpoints moved to {layout.SET_ASIDE}/: {len(later)}"

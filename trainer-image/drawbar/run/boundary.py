@@ -63,7 +63,7 @@ class Boundary:
         self._meter.collect(wait=True)
         self._wait_for_save()
         stop = self._act(combine(self._peers.gather(self._wish())), metadata, last=True)
-        if not stop and self.saver and self._unsaved():
+        if not stop and self.saver and self.unsaved():
             raise checkpoint.CheckpointError(f"the last step was not saved: {self.saver.error}")
         return stop
 
@@ -89,13 +89,13 @@ class Boundary:
             self.barriers.answer(barriers, step, "" if wish.stop else "the job has no spec.checkpoint")
         elif barriers or wish.stop or wish.save or periodic or last:
             self._wait_for_save()
-            if self._unsaved():
+            if self.unsaved():
                 self._save(metadata, barriers, background=not (wish.stop or last))
             else:
                 self._answer_unsaved(barriers, step)
         return wish.stop
 
-    def _unsaved(self) -> bool:
+    def unsaved(self) -> bool:
         commit = self.saver.commit if self.saver else None
         return self._meter.step != (commit.step if commit else self._restored.step)
 
@@ -121,7 +121,10 @@ class Boundary:
                 problem = f"the weight {name} is not finite after step {meter.step}"
             _require_finite(next(filter(None, self._peers.gather(problem)), ""))
             record = Record(
-                self._restored.record.job_uid, meter.kept_seconds, self.barriers.echo(barriers, meter.step)
+                self._restored.record.job_uid,
+                meter.kept_seconds,
+                self.barriers.echo(barriers, meter.step),
+                self.saver.rewound_to,
             )
             self.saver.save(meter.step, {**metadata, KEY: record.to_json()}, barriers, background)
         if not background:

@@ -15,6 +15,7 @@ class Record:
     job_uid: str = ""
     kept_seconds: float = 0
     barriers: tuple[wire.BarrierOutcome, ...] = ()  # the latest that were honoured
+    rewound_to: int | None = None  # for a folder that has lost its owner's record
 
     def to_json(self) -> Any:
         return json.loads(wire.encode(self))
@@ -22,8 +23,16 @@ class Record:
 
 def read_record(metadata: dict[str, Any], job_uid: str) -> Record:
     """Another job's time and barriers are not this one's."""
-    try:
-        record = wire.decode(Record, json.dumps(metadata.get(KEY, {})))
-    except wire.WireError:
-        record = Record()
+    record = _decoded(metadata)
     return record if record.job_uid == job_uid else Record(job_uid)
+
+
+def recorded_rewind(metadata: dict[str, Any]) -> int | None:
+    return _decoded(metadata).rewound_to
+
+
+def _decoded(metadata: dict[str, Any]) -> Record:
+    try:
+        return wire.decode(Record, json.dumps(metadata.get(KEY, {})))
+    except wire.WireError:
+        return Record()

@@ -9,9 +9,11 @@ from typing import Any
 from drawbar import checkpoint, lookups
 from drawbar.checkpoint.peers import Peers as CheckpointPeers
 from drawbar.folder import Staging, committed_steps, step_name
+from drawbar.folder.layout import is_checkpoint, step_of
 from drawbar.run.peers import Peers
 from drawbar.run.record import KEY, Record, read_record
 from drawbar.run.state import RANDOM, State
+from drawbar.run.survey import overlooked
 from drawbar.signs import FatalError
 from drawbar_api import wire
 
@@ -36,39 +38,62 @@ class Restorer:
     notes: list[str]
 
     def restore(self) -> Restored:
-        folder = Path(self.settings.root, self.settings.folder)
-        steps = self.peers.on_leader(lambda: committed_steps(folder))
+        """Moves nothing until a checkpoint has loaded, so a job that cannot start can be mended."""
         damage: dict[int, str] = {}
+        restored = self._newest_sound(damage) or self._first_start()
+        self.notes += self.peers.on_leader(lambda: self._clear_the_way(damage))
+        return restored
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.settings.root, self.settings.folder)
+
+    def _newest_sound(self, damage: dict[int, str]) -> Restored | None:
+        steps, rewinding = self.peers.on_leader(self._candidates)
         for step in reversed(steps):
             try:
-                restored = self._load(folder / step_name(step), step)
+                return self._load(self._folder / step_name(step), step)
             except checkpoint.Damaged as error:
                 damage[step] = str(error)
-                continue
-            # Only now: with nothing moved, a job whose checkpoints are all damaged fails on every retry.
-            self.peers.on_leader(lambda: self._set_aside(damage))
-            self.notes += [
-                f"{step_name(bad)} is damaged and was set aside: {why}" for bad, why in damage.items()
-            ]
-            return restored
         if damage:
+            which, advice = "", "move them away to start over"
+            if rewinding:
+                which, advice = f" up to step {steps[-1]}", "change rewindTo"
             raise FatalError(
                 "CheckpointsDamaged",
-                f"every checkpoint in {self.settings.folder} is damaged ({len(damage)} in all); repair one, "
-                f"or move them away to start over. {step_name(steps[-1])}: {damage[steps[-1]]}",
+                f"every checkpoint in {self.settings.folder}{which} is damaged ({len(damage)} in all); "
+                f"repair one, or {advice}. {step_name(steps[-1])}: {damage[steps[-1]]}",
             )
+        return None
+
+    def _candidates(self) -> tuple[list[int], bool]:
+        """And whether a rewind rules out later ones."""
+        assert self.staging is not None
+        steps = self.staging.steps_after_rewind(self.settings.rewind_to)
+        return steps, steps != committed_steps(self._folder)
+
+    def _first_start(self) -> Restored:
         if self.settings.init_from is not None:
             return self._init_from(self.settings.init_from)
+        if self.settings.rewind_to is None and (
+            note := self.peers.on_leader(lambda: overlooked(self._folder))
+        ):
+            self.notes.append(note)
         return Restored(record=Record(self.settings.job_uid))
 
-    def _set_aside(self, damage: dict[int, str]) -> None:
+    def _clear_the_way(self, damage: dict[int, str]) -> list[str]:
         assert self.staging is not None
+        # A script outside any job has no rewindTo, and must not make a job's act again.
+        has_a_say = self.settings.job or self.settings.rewind_to is not None
+        notes = [self.staging.rewind(self.settings.rewind_to)] if has_a_say else []
         for step, why in damage.items():
             self.staging.set_aside(step, "damaged", why)
+            notes.append(f"{step_name(step)} is damaged and was set aside: {why}")
+        return [note for note in notes if note]
 
     def _init_from(self, relative: str) -> Restored:
         path = Path(self.settings.root, relative)
-        self.peers.on_leader(lambda: _require_checkpoint(path, relative))
+        self.peers.on_leader(lambda: _require_checkpoint(path, relative, self._folder))
         try:
             if not self.settings.init_weights_only:
                 restored = self._load(path, None)
@@ -150,7 +175,7 @@ def _own_metadata(manifest: checkpoint.Manifest) -> dict[str, Any]:
     return {key: value for key, value in (manifest.metadata or {}).items() if key != KEY}
 
 
-def _require_checkpoint(path: Path, relative: str) -> None:
+def _require_checkpoint(path: Path, relative: str, own_folder: Path) -> None:
     lookups.refresh(path)
     if not path.is_dir():
         raise FatalError("BadInitFrom", f"initFrom {relative} is no folder on the checkpoint volume")
@@ -158,4 +183,13 @@ def _require_checkpoint(path: Path, relative: str) -> None:
         raise FatalError(
             "BadInitFrom",
             f"initFrom {relative} is a job's folder: name a checkpoint in it, such as {step_name(steps[-1])}",
+        )
+    if path.resolve().parent == own_folder.resolve() and step_of(path.resolve()) is not None:
+        raise FatalError(
+            "BadInitFrom", f"rewindTo would set {relative} aside: for initFrom, copy it to another folder"
+        )
+    if (path / "config.json").exists() and not is_checkpoint(path):
+        raise FatalError(
+            "BadInitFrom",
+            f"initFrom {relative} is a Hugging Face folder: name a step-N folder, or use model.pretrained",
         )

@@ -157,6 +157,11 @@ class Run:
                 self.step()
             self._leave_if(self._boundary.settle(self.metadata))
             self._finished = True
+            if not self.restored_own and 0 < self._restored.step == self.completed:
+                self._peers.say(
+                    f"no step was made, as initFrom starts at step {self.completed}: "
+                    "to train, ask for more steps in all, or set initFrom.weightsOnly"
+                )
             self._part()
         if self._sigterm.received:  # too late for the ranks to agree on, and all is saved
             signal.raise_signal(signal.SIGTERM)
@@ -237,7 +242,8 @@ class Run:
         if stop:
             self._publish()
             self._agent.update(stopped=True)
-            self._peers.say(f"stopped as planned at step {self.completed}")
+            lost = ", which was not saved" if self._boundary.saver and self._boundary.unsaved() else ""
+            self._peers.say(f"stopped as planned at step {self.completed}{lost}")
             self._part()
             raise SystemExit(link.STOPPED_EXIT_CODE)
 

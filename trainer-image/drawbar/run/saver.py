@@ -1,5 +1,7 @@
 """Saves a step, commits it to the job's folder and reports how that went."""
 
+import contextlib
+import dataclasses
 import os
 import threading
 import time
@@ -9,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from drawbar import checkpoint, link, lookups
-from drawbar.folder import Staging, claim, step_name
+from drawbar.folder import Staging, claim, committed_steps, step_name
+from drawbar.run import survey
 from drawbar.run.barriers import Barriers
 from drawbar.run.peers import Peers
 from drawbar.run.restore import Restored, Restorer
@@ -35,6 +38,8 @@ class Saver:
         self._idle.set()
         self._idle_since = time.monotonic()
         self._pruner: threading.Thread | None = None
+        self._last_begun = 0
+        self._warned_of: int | None = None
         self._failure: BaseException | None = None  # that training cannot go on after
         self.checkpointer = checkpoint.Checkpointer(group=peers.group, gds=self._at_start.gds)
         self.commit: wire.Commit | None = None
@@ -43,6 +48,11 @@ class Saver:
     @property
     def idle(self) -> bool:
         return self._idle.is_set()
+
+    @property
+    def rewound_to(self) -> int | None:
+        """Only rank 0 knows, and only its metadata is saved."""
+        return self._staging.owner.rewound_to if self._staging else None
 
     def restore(self) -> tuple[Restored, list[str]]:
         notes, home = self._peers.on_leader(self._claim)
@@ -64,7 +74,8 @@ class Saver:
 
     def save(self, step: int, metadata: dict[str, Any], barriers: tuple[str, ...], background: bool) -> None:
         """Call `wait` first."""
-        written = self._peers.on_leader(lambda: self._leaders().begin(step))
+        self._last_begun = step
+        written = self._peers.on_leader(lambda: self._begin(step))
         options: dict[str, Any] = {
             "step": step,
             "metadata": metadata,
@@ -115,9 +126,17 @@ class Saver:
         return self._staging
 
     def _claim(self) -> tuple[list[str], Path]:
-        self._staging, note = claim(self._folder, claimant(self._at_start))
-        notes = [note, self._staging.rewind(self._at_start.rewind_to)]
-        return [each for each in notes if each], self._staging.home
+        owner, rewind_to = claimant(self._at_start), self._at_start.rewind_to
+        if unclaimed := survey.is_unclaimed(self._folder):
+            survey.refuse_a_checkpoint(self._folder)
+            owner = dataclasses.replace(owner, rewound_to=survey.last_rewind(self._folder))
+        self._staging, taken_over = claim(self._folder, owner)
+        notes = [taken_over] if taken_over else []
+        if (taken_over or unclaimed) and rewind_to is not None and rewind_to == self.rewound_to:
+            notes.append(
+                f"rewindTo {rewind_to} has been applied to this folder before, so it does nothing now"
+            )
+        return notes, self._staging.home
 
     def _require_shared(self, home: Path) -> None:
         lookups.refresh(home)
@@ -130,6 +149,11 @@ class Saver:
                 f"rank {blind[0]} does not see what rank 0 wrote to {home.parent}: "
                 "all ranks need the same folder, on a volume that they share",
             )
+
+    def _begin(self, step: int) -> Path:
+        if self.error is not None and self._pruner is not None:
+            self._pruner.join()  # it may be making the room that the last save lacked
+        return self._leaders().begin(step)
 
     def _commit(self, written: Path, step: int) -> None:
         try:
@@ -147,6 +171,9 @@ class Saver:
                 self._failure = self._lasting(self.error)
                 self._agent.update(save_error=message)
                 self._peers.say(message)
+            # After a failure too: a lower keepLast is how a user frees a full disk.
+            if self._staging is not None and self.commit and not self._failure:
+                self._pruner = _after(self._pruner, self._prune)
             self._barriers.answer(barriers, step, message)
         finally:
             self._idle_since = time.monotonic()
@@ -159,18 +186,29 @@ class Saver:
         self._peers.say(
             f"committed {path} ({saved.bytes / 2**20:.1f} MiB, {saved.seconds:.2f} s, {saved.io})"
         )
-        if self._staging is not None:
-            self._pruner = _after(self._pruner, self._prune)
 
     def _prune(self) -> None:
         live = self._settings.live or self._at_start
+        assert self.commit is not None
         try:
-            self._leaders().prune(live.keep_last, live.keep_every_steps)
+            self._warn_of_later_step()
+            self._leaders().prune(live.keep_last, live.keep_every_steps, up_to=self.commit.step)
         except FatalError as error:
             self._failure = error
         except OSError as error:
-            self._agent.update(save_error=f"old checkpoints were not pruned: {error}")
-            self._peers.say(self._agent.state.save_error)
+            self._peers.say(message := f"{wire.NOT_PRUNED}: {error}")
+            if self.error is None:
+                self._agent.update(save_error=message)
+
+    def _warn_of_later_step(self) -> None:
+        with contextlib.suppress(OSError):
+            newest = max(committed_steps(self._folder), default=0)
+            if newest > self._last_begun and newest != self._warned_of:
+                self._warned_of = newest
+                self._peers.say(
+                    f"{step_name(newest)} was put into {self._at_start.folder}, ahead of this training: "
+                    "move it away, or a restart will resume from it"
+                )
 
     def _lasting(self, error: BaseException) -> BaseException | None:
         if isinstance(error, checkpoint.UnsupportedState):
