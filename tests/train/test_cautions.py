@@ -28,6 +28,12 @@ TEMPLATES = ["PLAIN", "THINKING", "CHANNELS", "OPEN", "TAGGED"]
             {"messages": [chats.question("Q"), chats.answer("AB", train_detail=[{"end_offset": 0}])]},
             "an answer is learned whole or not at all, so 'train_detail' is left out",
         ),
+        (ROW | {"system": "You are a pirate."}, "the field 'system' is left out beside 'messages'"),
+        (
+            {"messages": [*ROW["messages"], {"role": "gpt", "content": "B"}]},
+            "a role other than system, user, assistant and tool is rendered as written, and not learned,",
+        ),
+        (chat("Q", ""), "an empty answer teaches the model to stop at once"),
         (COMPLETED | {"input": "I"}, "the field 'input' is left out"),
         (
             {"instruction": "Q", "input": "I", "output": "A", "context": "C"},
@@ -74,3 +80,10 @@ def test_a_template_with_no_header_finds_no_markup(tmp_path, caplog, monkeypatch
     monkeypatch.setattr("drawbar.train.corpus.load_tokenizer", lambda _: tokenizer)
     assert len(chat_corpus(tmp_path, [chat("Two\nlines", "A")]).starts) == 2
     assert not caplog.messages
+
+
+def test_whoever_finds_the_tokens_in_the_cache_gets_the_warnings_too(tmp_path, caplog):
+    path = stored(tmp_path / "a.jsonl", [ROW | {"images": ["a.jpg"]}, chat("Q" * 99, "A")])
+    assert not corpus_of(path, format="Chat").earlier_warnings
+    assert len(caplog.messages) == 2
+    assert corpus_of(path, format="Chat").earlier_warnings == caplog.messages

@@ -8,9 +8,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from drawbar.train import rows
 from drawbar.train.rows import find_files
 from drawbar.train.text import encode_documents
 from drawbar.train.tokenizer import load_tokenizer
+from drawbar.train.tokenizing import Tokenizing
 from tests.train.support import PROSE, corpus_of, fatal, jsonl, save_tokenizer, written
 
 TEXT = "First line\n\nΔεύτερη γραμμή 日本語 עברית 🙂\u2028<0x41>\n  indented\n"
@@ -39,6 +41,7 @@ def parquet(path, **columns):
         ("crlf.txt", TEXT.replace("\n", "\r\n")),
         ("cr.txt", TEXT.replace("\n", "\r")),
         ("bom.txt", BOM + TEXT),
+        ("joined.txt", BOM + TEXT.replace("  indented", BOM + "  indented")),
         ("unended.txt", TEXT[:-1]),
         ("blank-around.txt", "\n\r\n" + TEXT + "\n" * 200_000),
         ("no [suffix]", TEXT),
@@ -226,3 +229,92 @@ def test_a_tokenizer_is_not_blamed_for_a_lack_of_memory(tmp_path, monkeypatch):
     )
     with pytest.raises(MemoryError):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("style", ["bytelevel", "metaspace"])
+@pytest.mark.parametrize(
+    "text", ["\n".join(PROSE.split() * 3), "语言<|end|>" * 9000], ids=["lines", "special tokens"]
+)
+def test_a_text_with_no_spaces_gives_the_tokens_of_the_uncut_text(tokenizer_folders, style, text):
+    tokenizer = load_tokenizer(tokenizer_folders[style])
+    pieces = list(encode_documents(tokenizer, [[text]]))
+    assert len(pieces) > 2
+    assert [token for piece in pieces for token in piece] == [*tokenizer.encode(text), tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n", "git lfs pull"),
+        ("a.feather", b"ARROW1\0\0", "Arrow and Feather files are not read"),
+        ("a.json", '{"text": {"0": "one", "1": "two"}}', 'orient="records"'),
+    ],
+)
+def test_a_file_that_is_not_what_its_name_says_is_explained(tmp_path, name, content, expected):
+    assert expected in fatal("BadData", corpus_of, written(tmp_path / name, content))
+
+
+def test_parquet_under_another_name_is_explained(tmp_path):
+    assert "must end in .parquet" in fatal("BadData", corpus_of, parquet(tmp_path / "a.pq", text=TEXTS))
+
+
+def test_rows_that_would_be_learned_as_plain_text_are_warned_of(tmp_path, caplog):
+    corpus_of(written(tmp_path / "a.txt", "{not JSON}\n"), written(tmp_path / "b.jsonl.txt", BOM + ROWS))
+    (warning,) = caplog.messages
+    assert "b.jsonl.txt looks like JSON Lines" in warning
+
+
+def test_a_tokenizer_that_cannot_end_a_document_is_warned_of(tmp_path, caplog, monkeypatch):
+    tokenizer = load_tokenizer(None)
+    tokenizer.eos_token = None
+    monkeypatch.setattr("drawbar.train.corpus.load_tokenizer", lambda _: tokenizer)
+    assert corpus_of(written(tmp_path / "a.txt", "one")).tokens.tobytes() == b"one\n"
+    assert "nothing marks where a document ends" in caplog.text
+
+
+def test_a_parquet_page_that_fails_its_checksum_is_bad_data(tmp_path):
+    path = tmp_path / "a.parquet"
+    table = pyarrow.table({"text": ["the dose is 10 mg"]})
+    pyarrow.parquet.write_table(table, path, compression="none", write_page_checksum=True)
+    written(path, path.read_bytes().replace(b"10 mg", b"90 mg", 1))
+    assert "checksum" in fatal("BadData", corpus_of, path)
+
+
+def test_large_parquet_rows_are_decoded_a_few_at_a_time(tmp_path, monkeypatch):
+    texts = [str(number) * 300_000 for number in range(10)] * 2
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "a.parquet", row_group_size=10)
+    monkeypatch.setattr(rows, "_decoded", decoded := Mock(wraps=rows._decoded))
+    assert [text for _, text in rows.field_values(tmp_path / "a.parquet", "text")] == texts
+    assert max(call.args[0].num_rows for call in decoded.call_args_list) < 5
+
+
+@pytest.mark.parametrize("name", ["tokens", "corpus.json", "sizes.json"])
+def test_tokens_that_were_cut_short_in_the_cache_are_made_again(tmp_path, caplog, name):
+    path = written(tmp_path / "a.txt", TEXT)
+    os.truncate(corpus_of(path).folder / name, 10)
+    assert corpus_of(path).tokens.tobytes() == TEXT.encode() + b"\0"
+    assert "is damaged, and is made again" in caplog.text
+
+
+def test_tokens_of_an_earlier_release_are_used_unless_a_file_is_gone(tmp_path, caplog):
+    path = written(tmp_path / "a.txt", TEXT)
+    folder = corpus_of(path).folder
+    for name in ("sizes.json", "warnings.json"):
+        (folder / name).unlink()
+    corpus_of(path)
+    assert not caplog.messages
+    (folder / "tokens").unlink()
+    assert corpus_of(path).tokens.tobytes() == TEXT.encode() + b"\0"
+
+
+def test_a_file_that_is_written_anew_during_the_tokenizing_leaves_no_tokens(tmp_path, monkeypatch):
+    path, write = written(tmp_path / "a.txt", TEXT), Tokenizing.write_whole
+
+    def while_it_is_copied(*arguments):
+        written(path, TEXT[:5])
+        write(*arguments)
+
+    monkeypatch.setattr(Tokenizing, "write_whole", while_it_is_copied)
+    with pytest.raises(RuntimeError, match=r"a\.txt changed while"):
+        corpus_of(path)
+    assert not list(tmp_path.rglob("corpus.json"))

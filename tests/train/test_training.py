@@ -13,8 +13,10 @@ from drawbar.checkpoint import read_manifest
 from drawbar.checkpoint.model_files import saved_config
 from drawbar.folder import Owner, claim, committed_steps
 from drawbar.run import Run
-from drawbar.train.loop import _data_changed, train
+from drawbar.train.loop import train
+from drawbar.train.origin import origin, require_same_origin
 from drawbar.train.output import publish
+from drawbar.train.resuming import data_changed
 from drawbar.train.sources import gather_sources
 from tests.ranks import run_ranks
 from tests.train.jobs import DROPPING, copy_of_step, one_rank, output, run_job
@@ -166,6 +168,32 @@ def test_an_earlier_output_is_set_aside_and_a_stale_attempt_cannot_replace_one(t
     assert [path.read_text() for path in tmp_path.glob("set-aside/*/by")] == ["1"]
 
 
+def put_out(folder, text):
+    staging, _ = claim(folder, Owner())
+    staging.close(release=True)
+    (draft := staging.begin(1)).mkdir()
+    written(draft / "model.safetensors", text)
+    publish(staging, draft, folder / "model")
+
+
+def test_the_same_model_again_takes_no_more_room_and_another_says_where_the_last_went(tmp_path, caplog):
+    put_out(tmp_path, "a")
+    put_out(tmp_path, "a")
+    assert list(tmp_path.rglob("*.safetensors")) == [tmp_path / "model/model.safetensors"]
+    put_out(tmp_path, "b")
+    assert caplog.messages == [
+        f"what was in {tmp_path}/model has moved to {tmp_path}/set-aside/model-replaced-3"
+    ]
+
+
+def test_an_output_replaces_a_dangling_link_but_not_another_jobs_folder(tmp_path):
+    (tmp_path / "model").symlink_to("nowhere")
+    put_out(tmp_path, "a")
+    (tmp_path / "model/epoch-000000001").mkdir()
+    assert "another job's folder" in fatal("BadSpec", put_out, tmp_path, "b")
+    assert (tmp_path / "model/model.safetensors").read_text() == "a"
+
+
 def test_a_pretrained_model_is_tuned_on_chat_and_exported_with_a_lower_loss(tmp_path):
     start = save_pretrained(tmp_path / "start", LLAMA | {"tie_word_embeddings": True}, torch.bfloat16)
     talk = written(tmp_path / "a.jsonl", jsonl(chat(word, "the answer") for word in PROSE.split()[:50]))
@@ -236,9 +264,57 @@ def test_a_resume_on_other_data_is_warned_of(tmp_path, data):
     assert run_ranks(1, _warnings_at_each_start, tmp_path, data) == [[0, 0, 1]]
 
 
+def _log_of(spec, folder, options):
+    with mock.patch("drawbar.train.loop.log") as log:
+        one_rank(spec, folder, **options)
+    return "\n".join(call.args[0] % call.args[1:] for call in log.method_calls)
+
+
+def log_of(spec, folder, **options):
+    return run_ranks(1, _log_of, spec, folder, options)[0]
+
+
+def test_the_log_says_what_is_trained_on_and_names_edits_that_change_its_order(tmp_path):
+    data = {"files": [str(written(tmp_path / name, "x" * 498)) for name in "ab"]}
+    first = log_of(train_spec(data=data, steps=11), tmp_path / "job")
+    assert (
+        f"1,000 tokens from 2 files ({tmp_path}/a to {tmp_path}/b); 100 of 1,000 tokens are held out" in first
+    )
+    assert "0.80 epochs" in first
+    later = log_of(train_spec(data=data, steps=12, globalBatch=2), tmp_path / "job")
+    assert later.count("another order") == 1 and "train.globalBatch was 4 and is now 2" in later
+
+
+def test_init_from_a_step_past_the_last_is_refused(finished):
+    heir = finished[0].with_name("late")
+    error = run_job(1, train_spec(steps=3), heir, init_from="job/step-000000004")
+    assert (error.reason, "weightsOnly" in error.message) == ("BadInitFrom", True)
+    assert not (heir / "model").exists()
+
+
+def test_a_job_whose_steps_are_lowered_ends_and_says_which_model_it_gives(finished, tmp_path):
+    log = log_of(train_spec(steps=2), copy_of_step(finished[0], 4, tmp_path / "job"))
+    assert "its model is that of step 4" in log
+    torch.testing.assert_close(output(tmp_path / "job"), output(finished[0]), rtol=0, atol=0)
+
+
+def test_weights_of_another_model_that_happen_to_fit_are_warned_of(finished):
+    spec = train_spec(model={"config": LLAMA | {"num_attention_heads": 4}}, steps=1)
+    options = {"init_from": "job/step-000000004", "init_weights_only": True}
+    assert "of another train.model" in log_of(spec, finished[0].with_name("heads"), **options)
+
+
+def test_a_volume_is_the_same_however_its_path_is_spelled():
+    spec = train_spec(model={"pretrained": "/a/b/../v/base"})
+    now = origin(spec, "/a/b/../v")
+    assert now == {"pretrained": "/checkpoints/base"}
+    require_same_origin({"pretrained": "/a/v/base"}, now, "/a/b/../v")
+    fatal("CheckpointMismatch", require_same_origin, {"pretrained": "/a/v/other"}, now, "/a/v")
+
+
 def test_a_checkpoint_with_no_digest_of_the_mask_is_judged_by_its_tokens():
     now = {"corpus": 1, "corpus_mask": 2}
-    assert [_data_changed({"corpus": saved}, now) for saved in (1, 3)] == [False, True]
+    assert [data_changed({"corpus": saved}, now) for saved in (1, 3)] == [False, True]
 
 
 @pytest.mark.parametrize("name", ["step-000000004", "set-aside/model", "epoch-000000001"])

@@ -58,6 +58,12 @@ class Batches:
                 "lower train.sequenceLength",
             )
 
+    @property
+    def summary(self) -> str:
+        unit = "tokens" if self._corpus.starts is None else "conversations"
+        epochs = self._spec.steps * self._spec.global_batch / self.per_epoch
+        return f"{self._size - self._split:,} of {self._size:,} {unit} are held out; {epochs:,.2f} epochs"
+
     def training(self, step: int) -> Batch:
         size = self._spec.global_batch
         return self._batch([self._training_span(step * size + index) for index in range(size)])

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -16,6 +17,8 @@ from drawbar import activity, link, lookups
 from drawbar.durable import sync
 from drawbar.signs import getting_on, timed
 from drawbar_api import names
+
+log = logging.getLogger(__name__)
 
 FOLDER = ".drawbar-cache"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -41,16 +44,29 @@ def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
     return [(str(path), status.st_size, status.st_mtime_ns) for path, status in statuses]
 
 
-def made_once(root: Path, kind: str, key: object, doing: str, make: Callable[[Path], object]) -> Path:
-    """The folder that `make` fills for this key. It appears whole and durable, or not at all."""
+def made_once(
+    root: Path,
+    kind: str,
+    key: object,
+    doing: str,
+    make: Callable[[Path], object],
+    is_whole: Callable[[Path], bool] = lambda _: True,
+) -> Path:
+    """The folder that `make` fills for this key. It appears whole and durable, or not at all.
+
+    One that is no longer whole, as after a copy of the volume that was cut short, is made again.
+    """
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
     folder = root / f"{kind}-{digest}"
-    if is_made(folder):
+    if is_made(folder) and is_whole(folder):
         return folder
     drafts = f"{folder.name}.draft-*"
     # Ranks that wait for the lock are alive for as long as its holder's draft grows.
     watching = activity(doing, watch=lambda: size_of(root.glob(drafts)))
     with watching, _lock(root / f"{folder.name}.lock") as scope:
+        if is_made(folder) and not is_whole(folder):
+            log.warning("%s is damaged, and is made again", folder)
+            shutil.rmtree(folder.rename(_draft_name(folder)), ignore_errors=True)
         if not is_made(folder):
             # The lock may not reach other nodes, so their drafts are safe to remove only once they have lost.
             discard(root.glob(f"{drafts}-{scope}") if scope else ())

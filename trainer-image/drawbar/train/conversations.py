@@ -18,7 +18,7 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 TOO_DEEP = "its lists and objects are nested too deeply"
 _ARGUMENT_FIELDS = ("arguments", "args", "parameters", "input")
 _LEARNING_SWITCHES = ("train", "training", "loss")  # as Axolotl and ms-swift mark an answer
-_DETAIL_IGNORED = "an answer is learned whole or not at all, so 'train_detail' is left out"
+_KNOWN_ROLES = (*dialects.USUAL_ROLES, "developer", "ipython", "function")
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,20 @@ def conversation_of(row: dict[str, Any], where: str) -> Conversation:
     if tools:
         _check_json(tools, where, "the tools")
     wanted = tools and not _lists_them(messages[0], tools)
-    ignored = dialects.ignored(row)
-    if any(cells.parsed(each.get("train_detail")) for each in messages):
-        ignored += (_DETAIL_IGNORED,)
+    ignored = (*dialects.ignored(row), *_likely_mistakes(messages, row.get("system")))
     return Conversation(where, messages, tools if wanted else None, lost, ignored)
+
+
+def _likely_mistakes(messages: list[Message], system: Any) -> Iterator[str]:
+    if any(cells.parsed(each.get("train_detail")) for each in messages):
+        yield "an answer is learned whole or not at all, so 'train_detail' is left out"
+    if isinstance(system, str) and system.strip() and messages[0]["role"] not in ("system", "developer"):
+        yield "the field 'system' is left out beside 'messages'"
+    if any(each["role"] not in _KNOWN_ROLES for each in messages):
+        yield "a role other than system, user, assistant and tool is rendered as written, and not learned,"
+    said = ("content", "tool_calls", *REASONING_FIELDS)
+    if any(is_learned(each) and not any(map(each.get, said)) for each in messages):
+        yield "an empty answer teaches the model to stop at once"
 
 
 def is_learned(message: Message) -> bool:

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from drawbar.signs import getting_on
 from drawbar.train import parts, pieces
 from drawbar.train.cache import discard, kept_beside, made_once, stamps
 from drawbar.train.conversations import read_conversations
+from drawbar.train.corpus_notes import has_its_sizes, kept_warnings, record_sizes, warnings_kept_in
+from drawbar.train.finding import find_files
 from drawbar.train.hub import MORE_TEMPLATES
+from drawbar.train.misnamed import check_name
 from drawbar.train.renderer import Renderer
-from drawbar.train.rows import find_files
 from drawbar.train.screening import Screen
 from drawbar.train.text import documents
 from drawbar.train.tokenizer import load_tokenizer
@@ -42,6 +44,15 @@ class Corpus:
     learned: NDArray[np.bool_] | None
     starts: NDArray[np.int64] | None
     mask_digest: int = 0  # of `learned`
+    files: Sequence[Path] = ()
+    earlier_warnings: Sequence[str] = ()  # that another process gave as it tokenized
+
+    @property
+    def summary(self) -> str:
+        count = len(self.files)
+        source = "the sample" if not count else self.files[0] if count == 1 else f"{count:,} files"
+        ends = f" ({self.files[0]} to {self.files[-1]})" if count > 1 else ""
+        return f"{len(self.tokens):,} tokens from {source}{ends}"
 
 
 def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None, cache: Path) -> Corpus:
@@ -56,7 +67,9 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
     if tokenizer_folder and pieces.needs_converting(tokenizer_folder):
         key["conversion"] = pieces.VERSION
 
-    def write(folder: Path) -> None:
+    made_here = False
+
+    def tokenize(folder: Path) -> None:
         tokenizer = load_tokenizer(tokenizer_folder)
         tokenizing = Tokenizing(data, sequence_length, tokenizer)
         if not parts.were_begun(folder):  # they are begun only once the check has passed
@@ -67,7 +80,15 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
         ):
             tokenizing.write_whole(files, folder)
 
-    folder = made_once(cache, "tokens", key, _DOING, write)
+    def write(folder: Path) -> None:
+        nonlocal made_here
+        with warnings_kept_in(folder):
+            tokenize(folder)
+        _require_unchanged(stamped, files, folder)
+        record_sizes(folder)
+        made_here = True
+
+    folder = made_once(cache, "tokens", key, _DOING, write, has_its_sizes)
     discard([kept_beside(folder)])
     facts = json.loads((folder / "corpus.json").read_text())
     return Corpus(
@@ -75,8 +96,18 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
         tokens=np.memmap(folder / "tokens", facts.pop("dtype"), "r"),
         learned=np.memmap(folder / "learned", np.bool_, "r") if chat else None,
         starts=np.memmap(folder / "starts", np.int64, "r") if chat else None,
+        files=files,
+        earlier_warnings=[] if made_here else kept_warnings(folder),
         **facts,
     )
+
+
+def _require_unchanged(stamped: list[tuple[str, int, int]], files: list[Path], draft: Path) -> None:
+    """A file that is written anew looks cut short to whoever is reading it. A restart may find it whole."""
+    for before, now in zip(stamped, stamps(files), strict=True):
+        if before != now:
+            discard([kept_beside(draft)])
+            raise RuntimeError(f"{now[0]} changed while it was being tokenized")
 
 
 def _tokenizer_files(folder: Path) -> list[Path]:
@@ -86,7 +117,10 @@ def _tokenizer_files(folder: Path) -> list[Path]:
 def _check(files: list[Path], data: Data, tokenizer: Any) -> None:
     """Reading is far quicker than tokenizing, so a fault at the very end is found by reading first."""
     screen = Screen(Renderer(tokenizer)) if data.format == "Chat" else None
+    if not screen and tokenizer.eos_token_id is None:
+        log.warning("the tokenizer names no eos_token, so nothing marks where a document ends")
     for path in files:
+        check_name(path)
         if screen:
             rows: Iterator[object] = screen.checked(read_conversations(path))
         else:

@@ -1,8 +1,8 @@
 """The built-in trainer, from top to bottom."""
 
+import json
 import logging
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from drawbar.train.origin import origin, require_same_origin
 from drawbar.train.output import check_output, write_output
 from drawbar.train.pretrained import load_pretrained
 from drawbar.train.ranks import Ranks, find_ranks, join
+from drawbar.train.resuming import data_record, data_warnings, require_steps_ahead
 from drawbar.train.skeleton import build_skeleton
 from drawbar.train.sources import gather_sources
 from drawbar.train.weights import randomize
@@ -36,21 +37,25 @@ def train(spec: Train) -> None:
         sources = gather_sources(spec, cache)
         batches = Batches(sources.corpus, spec, ranks.rank, ranks.world_size)
         model = build_skeleton(sources.config)
+    log.info("the data is %s; %s", sources.corpus.summary, batches.summary)
+    for warning in sources.corpus.earlier_warnings if ranks.rank == 0 else ():
+        log.warning(warning)
     join(ranks)  # another worker may still be tokenizing, and torch has its own limit for this wait
     with timed():
         _check_same_data(ranks, sources.corpus.digest ^ sources.corpus.mask_digest)
         learner = build_learner(model, spec, ranks)
 
-    digests = {"corpus": sources.corpus.digest, "corpus_mask": sources.corpus.mask_digest}
-    began_as = origin(spec, saving.root if (saving := job_checkpointing()) else VOLUME_ROOT)
-    metadata = sources.description | digests | {"origin": began_as}
+    volume = saving.root if (saving := job_checkpointing()) else VOLUME_ROOT
+    metadata = sources.description | data_record(sources.corpus, spec) | {"origin": origin(spec, volume)}
     with drawbar.Run(model=learner.model, optimizer=learner.optimizer, metadata=metadata) as run:
-        if run.restored_own:
-            require_same_origin(run.restored_metadata.get("origin"), began_as)
         if run.resumed_from is None:
             _give_first_weights(model, spec, cache)
-        elif ranks.rank == 0 and run.completed and _data_changed(run.restored_metadata, digests):
-            log.warning("the data is not what it was when the checkpoint was written")
+        elif run.restored_own:
+            require_same_origin(run.restored_metadata.get("origin"), metadata["origin"], volume)
+        else:
+            require_steps_ahead(run.completed, spec.steps)
+        if ranks.rank == 0:
+            _warn_of_changes(run, spec, metadata)
         if run.completed >= spec.steps:  # only the output is left to do
             _validate(run, learner, batches, run.completed)
         coming = prefetched(batches.training, range(run.completed, spec.steps))
@@ -76,9 +81,14 @@ def _check_same_data(ranks: Ranks, digest: int) -> None:
         )
 
 
-def _data_changed(saved: Mapping[str, Any], digests: dict[str, int]) -> bool:
-    # Checkpoints of earlier releases have no digest of the mask.
-    return "corpus" not in saved or any(saved.get(name, now) != now for name, now in digests.items())
+def _warn_of_changes(run: "drawbar.Run", spec: Train, now: dict[str, Any]) -> None:
+    saved = run.restored_metadata
+    for warning in data_warnings(saved, now) if run.completed else ():
+        log.warning(warning)
+    if run.completed > spec.steps:
+        log.warning("the job is past train.steps, so its model is that of step %d", run.completed)
+    if not run.restored_own and saved.get("origin", now["origin"]) != now["origin"]:
+        log.warning("initFrom's weights are of another train.model: %s", json.dumps(saved["origin"]))
 
 
 def _give_first_weights(model: Any, spec: Train, cache: Path) -> None:

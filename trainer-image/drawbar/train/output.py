@@ -1,13 +1,17 @@
 """The Hugging Face folder that a job leaves behind. It is made from the last checkpoint."""
 
+import filecmp
 import logging
+import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from drawbar import FatalError, activity, durable, lookups
+from drawbar.checkpoint import StorageError
 from drawbar.checkpoint.export import export
 from drawbar.folder import Staging, layout
+from drawbar.signs import getting_on
 from drawbar.train.cache import FOLDER, size_of
 from drawbar_api.train import Train
 
@@ -30,24 +34,42 @@ def write_output(run: "Run", spec: Train) -> None:
         log.warning("the job has no checkpoint volume, so the model is not saved")
         return
     staging = saver._leaders()
-    last = staging.folder / layout.step_name(run.completed)
     # A job that starts from another's finished checkpoint makes no step, and has none of its own.
-    last = last if last.exists() else run.resumed_from or last
-    written = staging.begin(run.completed)
+    last = staging.folder / layout.step_name(run.completed) if saver.commit else run.resumed_from
+    assert last is not None
+    written, out = staging.begin(run.completed), staging.folder / spec.output
     with activity("writing the model", watch=lambda: size_of([written.parent])):
-        export(last, written, published=True)
-    publish(staging, written, staging.folder / spec.output)
-    log.info("the model is in %s", staging.folder / spec.output)
+        try:
+            export(last, written, published=True)
+        except StorageError as error:
+            raise StorageError(f"the model was not written from {last}, which is kept: {error}") from error
+        publish(staging, written, out)
+    log.info("the model is in %s", out)
 
 
 def publish(staging: Staging, written: Path, out: Path) -> None:
     """Through the staging folder, as a commit goes, so that a stale attempt fails. What was there is kept."""
-    gate = staging.home / layout.STAGING
-    staged = written.rename(gate / written.name)
+    staged = written.rename(staging.home / layout.STAGING / written.name)
     lookups.refresh(out)
-    if out.exists():
-        aside = f"{layout.ASIDE_PREFIX}{out.name}-replaced-{staging.epoch}"
-        staging.finish_setting_aside(out.rename(gate / aside))
+    if out.is_dir() and layout.epochs(out):
+        raise FatalError("BadSpec", f"train.output: {out} is another job's folder")
+    if _has_all_of(staged, out):  # as when a finished job is run again
+        staging.discard(staged)
+        staging.empty_trash()
+        return
+    if os.path.lexists(out):
+        aside = staging.move_aside(out, "replaced", "The job wrote another model in its place.")
+        log.warning("what was in %s has moved to %s", out, aside)
     out.parent.mkdir(parents=True, exist_ok=True)
     staged.rename(out)
     durable.sync(out.parent)
+
+
+def _has_all_of(new: Path, old: Path) -> bool:
+    """Also no other weights, which a reader might prefer."""
+    names = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
+    weights = [{path.name for path in folder.glob("*.safetensors")} for folder in (new, old)]
+    return weights[0] == weights[1] and all(
+        (old / name).is_file() and filecmp.cmp(new / name, old / name, shallow=False)
+        for name in getting_on(names)
+    )

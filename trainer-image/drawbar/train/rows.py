@@ -1,7 +1,6 @@
 """Reads users' data files as a stream, and names the file and line of whatever is wrong."""
 
 import contextlib
-import glob
 import gzip
 import json
 import re
@@ -11,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO
 
-from drawbar import FatalError, lookups
-from drawbar.signs import getting_on
+from drawbar import FatalError
 from drawbar.train.arrays import BrokenArray, array_objects, starts_an_array
+from drawbar.train.finding import find_files as find_files
 
 Row = dict[str, Any]
 
 _BLOCK = 1 << 16  # characters
-_AT_ONCE = 1000  # names
+_MOST_ROWS, _BATCH_BYTES = 256, 1 << 20  # of Parquet, decoded at once
 _ROW_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".arrow"}
 _ARCHIVE_SUFFIXES = {".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip", ".7z", ".tar", ".tgz"}
@@ -48,34 +47,6 @@ def bad_data(where: str | Path, problem: str) -> FatalError:
     return FatalError("BadData", f"{where}: {problem}")
 
 
-def find_files(patterns: Sequence[str]) -> list[Path]:
-    """Each file once: in the order of the patterns, and by name within one."""
-    found: dict[Path, Path] = {}
-    for pattern in patterns:
-        literal = Path(pattern)
-        lookups.refresh(literal)
-        names = [pattern] if literal.is_file() else _matches(pattern)
-        files = [path for name in getting_on(sorted(names)) if (path := Path(name).absolute()).is_file()]
-        if not files:
-            hint = f"; it is a folder, so try {literal / '*'}" if literal.is_dir() else ""
-            raise FatalError("DataNotFound", f"train.data.files: {pattern} matches no file{hint}")
-        for path in getting_on(files):
-            found.setdefault(path.resolve(), path)
-    return list(found.values())
-
-
-def _matches(pattern: str) -> list[str]:
-    """Level by level, since the names in a folder can be trusted only once it is fresh."""
-    for level in (*(f"{parent}/" for parent in reversed(Path(pattern).parents)), pattern):
-        try:
-            names = list(getting_on(glob.iglob(level, recursive=True)))  # noqa: PTH207
-        except ValueError:  # it holds a character that no path can
-            return []
-        for start in getting_on(range(0, len(names), _AT_ONCE)):
-            lookups.refresh(*map(Path, names[start : start + _AT_ONCE]))
-    return names
-
-
 def kind_of(path: Path) -> Literal["text", "jsonl", "parquet"]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _TABLE_SUFFIXES:
@@ -88,8 +59,9 @@ def kind_of(path: Path) -> Literal["text", "jsonl", "parquet"]:
 def text_blocks(path: Path) -> Iterator[str]:
     """A text file in blocks, with no blank lines around it and one final newline."""
     held_newlines, started = 0, False
-    with _reading(path):
+    with reading(path):
         for block in _blocks(path):
+            block = block.replace("\ufeff", "")  # joining files leaves their byte order marks
             block = block if started else block.lstrip("\n")
             if body := block.rstrip("\n"):
                 yield "\n" * held_newlines + body
@@ -111,7 +83,7 @@ def read_shaped_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str,
 
     Call `require_readable` on the fields that turn out to matter.
     """
-    with _reading(path):
+    with reading(path):
         yield from (_parquet_rows if kind_of(path) == "parquet" else _json_rows)(path, shapes)
 
 
@@ -178,18 +150,26 @@ def _parquet_rows(path: Path, shapes: Sequence[Shape]) -> Iterator[tuple[str, Ro
 
     try:
         # Without a buffer size, a whole row group is read at once, and that is often the whole file.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+        with pyarrow.parquet.ParquetFile(path, **options) as file:
             names = file.schema_arrow.names
             _require_a_shape(shapes, names, path)
             fitting = [shape for shape in shapes if shape.fits(names)]
             wanted = {name for shape in fitting for name in (*shape.required, *shape.optional)}
             columns = [name for name in dict.fromkeys(names) if name in wanted]
             unread = {name: True for shape in fitting for name in shape.bulky if name in names}
-            batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in _decoded(batch)), 1):
+            rows = (row for batch in _batches(file, columns) for row in _decoded(batch))
+            for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", row | unread
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         raise bad_data(path, f"not a readable Parquet file ({error})") from None
+
+
+def _batches(file: Any, columns: list[str]) -> Iterator[Any]:
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        rows = min(_MOST_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1))
+        yield from file.iter_batches(batch_size=rows, row_groups=[number], columns=columns, use_threads=False)
 
 
 def _decoded(batch: Any) -> list[Row]:
@@ -241,7 +221,7 @@ def _check_encoding(text: str, path: Path, first_line: int) -> None:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Faults of the file are fatal. Those of the storage under it may pass, so they are left to a restart."""
     try:
         yield

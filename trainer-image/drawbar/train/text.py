@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from drawbar.train.rows import checked_text, field_values, kind_of, text_blocks
+from drawbar.train.rows import bad_data, checked_text, field_values, kind_of, text_blocks
 from drawbar.train.spread import in_parallel
 
 _PIECE = 1 << 14  # characters
 _BATCH = 1 << 18
-_LAST_WORD_BOUNDARY = re.compile(r".*\S(?= \S)", re.DOTALL)
+# The last place to cut, best first: between words, between lines, ahead of what may be a special token.
+_CUTS = [re.compile(each, re.DOTALL) for each in (r".*\S(?= \S)", r".*\S\n(?=\S)", r".+(?=<)")]
 # Tokenized ahead of a piece from the middle of a document, since some tokenizers add a space at the start.
 _LEAD_IN = "\n"
 
@@ -36,6 +37,8 @@ def documents(path: Path, field: str) -> Iterator[Document]:
         yield text_blocks(path)
     else:
         for where, value in field_values(path, field):
+            if isinstance(value, dict) and "0" in value:
+                raise bad_data(where, f'{field!r} is a whole column: give pandas\' to_json orient="records"')
             yield [checked_text(value, where, repr(field))]
 
 
@@ -87,7 +90,7 @@ def _pieces(document: Document) -> Iterator[_Piece]:
     for block in document:
         text, start = text + block, 0
         while len(text) - start > _PIECE:
-            boundary = _LAST_WORD_BOUNDARY.match(text, start, start + _PIECE)
+            boundary = next(filter(None, (cut.match(text, start, start + _PIECE) for cut in _CUTS)), None)
             end = boundary.end() if boundary else start + _PIECE
             yield _Piece(text[start:end], first, last=False)
             start, first = end, False

@@ -1,0 +1,58 @@
+"""What a corpus's folder holds beside its tokens. Those of earlier releases have none of it."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from drawbar import lookups
+
+_SIZES, _WARNINGS = "sizes.json", "warnings.json"
+_MOST_WARNINGS = 50
+_OF_THE_DATA = [f"drawbar.train.{name}" for name in ("cautions", "corpus", "misnamed")]
+
+
+def record_sizes(folder: Path) -> None:
+    sizes = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
+    (folder / _SIZES).write_text(json.dumps(sizes))
+
+
+def has_its_sizes(folder: Path) -> bool:
+    try:
+        if not (folder / _SIZES).exists():
+            return all(_size(folder / name) for name in ("corpus.json", "tokens"))
+        sizes = json.loads((folder / _SIZES).read_bytes())
+        return all(_size(folder / name) == size for name, size in sizes.items())
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def _size(path: Path) -> int:
+    return lookups.fresh_status(path).st_size  # this node may have watched the file grow on another
+
+
+class _Keeper(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name in _OF_THE_DATA and len(self.messages) < _MOST_WARNINGS:
+            self.messages.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def warnings_kept_in(folder: Path) -> Iterator[None]:
+    """Or only the first job to use the data would be told."""
+    keeper, logger = _Keeper(), logging.getLogger("drawbar.train")
+    logger.addHandler(keeper)
+    try:
+        yield
+    finally:
+        logger.removeHandler(keeper)
+    (folder / _WARNINGS).write_text(json.dumps(list(dict.fromkeys(keeper.messages))))
+
+
+def kept_warnings(folder: Path) -> list[str]:
+    return list(json.loads((folder / _WARNINGS).read_bytes())) if (folder / _WARNINGS).exists() else []
