@@ -1,7 +1,7 @@
 """The modules, objects and containers that training scripts really hold."""
 
 import enum
-from collections import defaultdict, deque, namedtuple
+from collections import UserList, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -183,3 +183,14 @@ def test_an_optimizer_may_have_moments_of_any_shape_if_it_is(tmp_path, kind, key
     save({key: saved[key] for key in keys}, tmp_path / "c")
     load({key: fresh[key] for key in keys}, tmp_path / "c")
     assert fresh["optimizer"].state[fresh["model"][0]]["exp_avg"].shape == (3,)
+
+
+def test_a_class_that_acts_as_a_list_is_saved_as_one_and_filled_in_place(tmp_path):
+    def state(number):
+        return {"milestones": UserList([number] * number), "sums": UserList([torch.tensor(number)])}
+
+    save(state(2), tmp_path / "saved")
+    target = state(1)
+    milestones, (total,) = target.values()
+    load(target, tmp_path / "saved")
+    assert (milestones, total.item()) == (UserList([2, 2]), 2)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from drawbar.checkpoint.containers import holds_items
 from drawbar.checkpoint.errors import UnsupportedState
 
 KeyPath = tuple[Any, ...]
@@ -63,7 +64,7 @@ class Encoder:
             return value
         if isinstance(value, Mapping):
             return self.mapping(value, path)
-        if isinstance(value, list | tuple | deque):
+        if holds_items(value):
             items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return {"deque": [items, value.maxlen]}
