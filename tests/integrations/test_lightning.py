@@ -21,7 +21,9 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
+from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -409,3 +411,63 @@ def test_a_stop_by_a_scripts_own_callback_ends_its_last_epoch_for_good(tmp_path)
     )
     seen = [fit(tmp_path, False, callbacks=lambda: [stopping], max_epochs=1)[0] for _ in range(2)]
     assert list(map(len, seen)) == [2, 0]
+
+
+def rows_learned(root, stop_after, loader, accumulate):
+    module = Module(False)
+    stop = LambdaCallback(
+        on_train_batch_start=lambda *_: setattr(module, "stop", len(module.seen) + 1 == stop_after)
+    )
+    trainer = make_trainer([stop, DrawbarCallback()], max_epochs=2, accumulate_grad_batches=accumulate)
+    data = TensorDataset(torch.randn(48, 7), torch.arange(48))
+    sampler = torch.utils.data.DistributedSampler(data)
+    with Agent(checkpointing(root)), contextlib.suppress(SystemExit):
+        trainer.fit(module, loader(data, batch_size=2, sampler=sampler))
+    return [(epoch, row) for epoch, batch in module.seen for row in batch]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "stop_after", "loader", "accumulate", "repeated"),
+    [
+        (1, 3, 18, DataLoader, 1, 0),
+        (1, 3, 18, StatefulDataLoader, 1, 0),
+        (3, 2, 10, StatefulDataLoader, 1, 0),
+        (1, 2, 24, StatefulDataLoader, 2, 0),
+        (1, 3, 26, DataLoader, 2, 4),
+    ],
+    ids=["growing", "growing past a loader's place", "shrinking", "between epochs", "within the first step"],
+)
+def test_a_resize_skips_no_row_of_an_epoch(tmp_path, before, after, stop_after, loader, accumulate, repeated):
+    first = run_ranks(before, rows_learned, tmp_path, stop_after, loader, accumulate)
+    second = run_ranks(after, rows_learned, tmp_path, None, loader, accumulate)
+    assert len(first[0]) == 2 * stop_after
+    learned = [each for rank in first + second for each in rank]
+    assert set(learned) == {(epoch, row) for epoch in range(2) for row in range(48)}
+    assert len(learned) == 96 + repeated
+
+
+class Sharded(Module):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_batch_end(self, *_):
+        self.stop = self.global_step == self.stop_after
+
+
+def sharded(root):
+    def attempt(folder, stop_after=None):
+        module, strategy = Sharded(False), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        module.stop_after = stop_after
+        del module.average
+        trainer = make_trainer([DrawbarCallback()], max_steps=7, strategy=strategy)
+        with Agent(checkpointing(folder)) as agent, contextlib.suppress(SystemExit):
+            trainer.fit(module, DataLoader(rows(), batch_size=2, shuffle=True))
+        return agent.state.resumed.step, [each.full_tensor().tolist() for each in module.parameters()]
+
+    return attempt(root / "calm"), attempt(root, 3), attempt(root)
+
+
+def test_a_sharded_model_resumes_bit_for_bit(tmp_path):
+    for calm, stopped, resumed in run_ranks(2, sharded, tmp_path):
+        assert resumed == (4, calm[1])
+        assert stopped[1] != calm[1]

@@ -1,10 +1,12 @@
 import contextlib
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from accelerate import DistributedType, PartialState
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 import drawbar
@@ -229,3 +231,49 @@ def test_a_second_trainer_that_resumes_does_so_from_its_own_checkpoint(tmp_path)
         trainer.train(str(tmp_path / "output/checkpoint-4"))
     assert outcome(trainer)[1] == outcome(plain)[1]
     assert committed_steps(tmp_path / "team/job") == [STEPS]
+
+
+class StopAfter(Sigterm):
+    def __init__(self, steps):
+        self.left = steps
+
+    def on_step_begin(self, *_, **__):
+        self.left -= 1
+        if not self.left:
+            super().on_step_begin()
+
+
+def warnings_of_a_start(root, accumulate):
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        one_attempt(root, [StopAfter(2)], gradient_accumulation_steps=accumulate)
+    return [str(each.message) for each in caught if "epoch" in str(each.message)]
+
+
+def test_a_resize_that_moves_the_place_in_the_data_is_warned_of(tmp_path):
+    assert run_ranks(1, warnings_of_a_start, tmp_path, 2) == [[]]
+    assert run_ranks(2, warnings_of_a_start, tmp_path, 1) == [[], []]
+    (warning,) = run_ranks(2, warnings_of_a_start, tmp_path, 2)[0]
+    assert "goes on at epoch 1.33 and not 0.67" in warning
+
+
+def sharded(root):
+    """Accelerate shards only on accelerators, so the CPU is passed off as one."""
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
+    PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
+
+    def attempt(folder, *callbacks):
+        trainer, state = one_attempt(folder, callbacks, use_cpu=False, fsdp=True, fsdp_config={"version": 2})
+        trainer.model.reshard()
+        return state.resumed.step, [each.full_tensor().tolist() for each in trainer.model.parameters()]
+
+    return attempt(root / "calm"), attempt(root, StopAfter(4)), attempt(root)
+
+
+def test_a_trainer_with_fsdp_resumes_bit_for_bit(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for calm, stopped, resumed in run_ranks(2, sharded, tmp_path):
+        assert resumed == (4, calm[1])
+        assert stopped[1] != calm[1]

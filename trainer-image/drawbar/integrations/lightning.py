@@ -21,6 +21,7 @@ from drawbar.integrations.lightning_data import (
     go_on_as_if_never_stopped,
     reopen_epoch,
 )
+from drawbar.integrations.lightning_resize import epoch_shape, is_resized, move_to_same_rows
 from drawbar.integrations.stages import is_later_stage
 from drawbar.run import Run
 from drawbar.signs import FatalError, alive
@@ -29,6 +30,7 @@ _FILE = "lightning.ckpt"
 _STOPPED_EARLY = "drawbar_stopped_early"
 _CUT_SHORT = "drawbar_cut_short"  # which of the trainer's fits reached max_steps within an epoch
 _METRICS = "drawbar_metrics"
+_EPOCH_SHAPE = "drawbar_epoch_shape"
 
 
 class DrawbarCallback(Callback):
@@ -60,6 +62,7 @@ class DrawbarCallback(Callback):
         self._sigterm = signal.getsignal(signal.SIGTERM)
         self._resumed, self._stopped_early = bool(found), False
         self._metrics: dict[str, Any] = {}
+        self._saved_shape: dict[str, Any] | None = None
         if found:
             self._data.note_restored()
             self._resume_from(trainer, found[-1])
@@ -75,10 +78,13 @@ class DrawbarCallback(Callback):
             checkpoint[_CUT_SHORT] = self._fits
         # Schedulers and callbacks may ask for one before it is next logged.
         checkpoint[_METRICS] = dict(trainer._logger_connector._callback_metrics)
+        checkpoint[_EPOCH_SHAPE] = epoch_shape(trainer)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if self._run is not None and self._resumed:
+            self._saved_shape = checkpoint.get(_EPOCH_SHAPE)
         if self._run is not None and self._run.restored_own:
             self._stopped_early = _STOPPED_EARLY in checkpoint and not self._goes_on
             self._metrics = checkpoint.get(_METRICS, {})
@@ -99,6 +105,10 @@ class DrawbarCallback(Callback):
         self._global_step = trainer.global_step
         if self._resumed and not trainer.fit_loop.restarted_mid_epoch:
             go_on_as_if_never_stopped(trainer)
+        elif self._saved_shape and is_resized(trainer, self._saved_shape):
+            move_to_same_rows(trainer, self._saved_shape)
+            self._data.note_resized()
+        self._saved_shape = None
         self._run._watch(trainer.model or pl_module)
 
     def on_train_batch_end(
@@ -198,6 +208,14 @@ class DrawbarCallback(Callback):
         resume = connector.resume_start
         self._replace(connector, "resume_start", lambda _=None, **options: resume(str(path), **options))
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
+        restore_loaders = trainer.fit_loop._load_combined_loader_states
+
+        def restore_unless_resized() -> None:
+            if self._saved_shape and is_resized(trainer, self._saved_shape):
+                trainer.fit_loop._combined_loader_states_to_load = []
+            restore_loaders()
+
+        self._replace(trainer.fit_loop, "_load_combined_loader_states", restore_unless_resized)
 
     def _take_back_sigterm(self) -> None:
         """Lightning's handler would exit with 0, and with no checkpoint."""

@@ -19,7 +19,7 @@ class DataPosition:
         self._at_start = Generators().state_dict()
         self._own: list[torch.Generator] = []
         self._restored: dict[str, Any] | None = None
-        self._first_epoch = True
+        self._first_epoch, self._resized = True, False
 
     def state_dict(self) -> dict[str, Any]:
         return self._at_start | {_OWN_NOW: self._own_states()}
@@ -31,15 +31,19 @@ class DataPosition:
         """Before Lightning's own start draws from the generators."""
         self._restored = Generators().state_dict() | {_OWN_AT_START: self._at_start.get(_OWN_NOW, [])}
 
+    def note_resized(self) -> None:
+        """The loaders' own states no longer fit, and have been dropped."""
+        self._resized = True
+
     def begin_epoch(self, trainer: Trainer, fetcher: Any) -> None:
         """Lightning resumes an epoch with its first batch again, unless the loader keeps its own state."""
-        first, restored = self._first_epoch, self._restored
-        self._first_epoch, self._restored = False, None
+        first, restored, resized = self._first_epoch, self._restored, self._resized
+        self._first_epoch, self._restored, self._resized = False, None, False
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready if restored else 0
         loaders = fetcher.combined_loader.flattened
         stateful = all(hasattr(loader, "load_state_dict") for loader in loaders)
         self._own = [] if stateful else [each for loader in loaders for each in _generators_of(loader)]
-        if done and not stateful:
+        if resized or (done and not stateful):
             self._set(self._at_start)
             iter(fetcher)
             with activity("skipping the batches already trained on"):
@@ -49,7 +53,7 @@ class DataPosition:
             fetcher.fetched -= done  # Lightning adds them next
         if restored:
             self._set(restored)
-        if not done:
+        if not done and not resized:
             self._at_start = Generators().state_dict() | {_OWN_AT_START: self._own_states()}
             # Lightning made its first iterator earlier, from generators that nobody kept.
             if first and not restored and not stateful:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +24,11 @@ from drawbar.run import Run
 from drawbar.signs import FatalError, alive
 
 _LOST_PLACE = "Trainer does not find its place in data of no length after the first epoch: batches may repeat"
+_MOVED = (
+    "an epoch has another number of steps now, so Trainer goes on at epoch {now:.2f} and not {saved:.2f}, "
+    "and ends at step {last}. To resize with no data repeated or skipped, keep the global batch, "
+    "as by working out gradient_accumulation_steps from WORLD_SIZE"
+)
 
 
 class DrawbarCallback(TrainerCallback):
@@ -66,8 +72,8 @@ class DrawbarCallback(TrainerCallback):
             _restore_callbacks(self._trainer)
             # The first attempt made it, and another would count against early stopping.
             self._changes.enter_context(_replaced(args, eval_on_start=False))
-            if (state.epoch or 0) > 1 and not has_length(self._trainer.callback_handler.train_dataloader):
-                warnings.warn(_LOST_PLACE, stacklevel=1)
+            if lost := _lost_place(self._trainer.callback_handler.train_dataloader, args, state):
+                warnings.warn(lost, stacklevel=1)
         stopped_early = self._run.restored_own and _out_of_patience(self._trainer.callback_handler.callbacks)
         if stopped_early or state.global_step >= state.max_steps:
             # A Trainer that resumes from its last step would make one more.
@@ -149,6 +155,17 @@ class DrawbarCallback(TrainerCallback):
             save_strategy=SaveStrategy.NO,  # or this folder could be recorded as the best checkpoint
         ):
             trainer._save_checkpoint(trainer.model_wrapped, None)
+
+
+def _lost_place(loader: Any, args: TrainingArguments, state: TrainerState) -> str | None:
+    """Trainer works out its place in the data from the step alone."""
+    saved = state.epoch or 0
+    if not has_length(loader):
+        return _LOST_PLACE if saved > 1 else None
+    steps = max(1, math.ceil(len(loader) / args.gradient_accumulation_steps))
+    if abs(saved * steps - state.global_step) < 1:
+        return None
+    return _MOVED.format(now=state.global_step / steps, saved=saved, last=state.max_steps)
 
 
 def _ends_epoch(state: TrainerState, control: TrainerControl) -> bool:
