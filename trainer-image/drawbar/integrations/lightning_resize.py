@@ -22,7 +22,7 @@ def is_resized(trainer: Trainer, saved: dict[str, Any]) -> bool:
 
 def move_to_same_rows(trainer: Trainer, saved: dict[str, Any]) -> None:
     """Rounds down to a whole step, so some rows may come twice, and none is skipped."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     done = int(progress.ready * trainer.num_training_batches // saved["batches"])
     done -= done % trainer.accumulate_grad_batches
     progress.ready = progress.started = progress.processed = progress.completed = done
