@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from drawbar.checkpoint import StateMismatch, load, read_manifest, save
+from drawbar.checkpoint import StateMismatch, UnsupportedState, load, read_manifest, save
 from tests.checkpoint.states import Box, frozen
 
 
@@ -185,12 +185,9 @@ def test_an_optimizer_may_have_moments_of_any_shape_if_it_is(tmp_path, kind, key
     assert fresh["optimizer"].state[fresh["model"][0]]["exp_avg"].shape == (3,)
 
 
-def test_a_class_that_acts_as_a_list_is_saved_as_one_and_filled_in_place(tmp_path):
-    def state(number):
-        return {"milestones": UserList([number] * number), "sums": UserList([torch.tensor(number)])}
-
-    save(state(2), tmp_path / "saved")
-    target = state(1)
-    milestones, (total,) = target.values()
-    load(target, tmp_path / "saved")
-    assert (milestones, total.item()) == (UserList([2, 2]), 2)
+def test_a_class_that_acts_as_a_list_is_saved_as_one_unless_it_holds_a_tensor(tmp_path):
+    save({"milestones": UserList([2, UserList([3])])}, tmp_path / "saved")
+    load(target := {"milestones": UserList([1])}, tmp_path / "saved")
+    assert target == {"milestones": [2, [3]]}
+    with pytest.raises(UnsupportedState, match=r"sums\.0"):
+        save({"sums": UserList([torch.ones(1)])}, tmp_path / "saved")

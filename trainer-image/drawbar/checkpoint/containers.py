@@ -1,8 +1,7 @@
 """Puts loaded values into the caller's own containers, which the caller may know by other names."""
 
-from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping, MutableMapping, MutableSequence
+from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -13,12 +12,7 @@ import numpy as np
 def children(value: Any) -> Iterable[Any]:
     if isinstance(value, Mapping):
         return value.values()
-    return value if holds_items(value) else ()
-
-
-def holds_items(value: Any) -> bool:
-    """Also a class that only acts as a list, such as OmegaConf's."""
-    return isinstance(value, list | tuple | MutableSequence) and not isinstance(value, bytearray | array)
+    return value if isinstance(value, list | tuple | deque) else ()
 
 
 def is_sequence(saved: Any) -> bool:
@@ -54,9 +48,7 @@ def _can_hold(target: Any, value: Any) -> bool:
         return target.maxlen == value.maxlen
     if isinstance(target, MutableMapping):
         return isinstance(value, Mapping)
-    if type(value) is list and holds_items(target) and not isinstance(target, tuple | deque):
-        return True
-    return type(value) in (set, bytearray) and isinstance(target, type(value))
+    return type(value) in (list, set, bytearray) and isinstance(target, type(value))
 
 
 def _in_type_of(target: Any, value: Any) -> Any:

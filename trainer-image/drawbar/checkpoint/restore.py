@@ -4,6 +4,7 @@ Matching changes nothing, so a mismatch leaves the state as it was. Each match r
 called once the tensors have been read, that finishes the job and gives the value.
 """
 
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from drawbar.checkpoint import optimizers
-from drawbar.checkpoint.containers import children, holds_items, is_sequence, like, refill
+from drawbar.checkpoint.containers import children, is_sequence, like, refill
 from drawbar.checkpoint.errors import StateMismatch
 from drawbar.checkpoint.handover import hand_to_module, hand_to_object
 from drawbar.checkpoint.naming import ParameterNames, Unwrapper
@@ -66,7 +67,7 @@ class Matcher:
             return lambda: refill(target, finish())
         if isinstance(target, Mapping) and isinstance(saved, Mapping):
             return self._mapping(saved, target, path)
-        if holds_items(target) and is_sequence(saved) and len(saved) == len(target):
+        if isinstance(target, list | tuple | deque) and is_sequence(saved) and len(saved) == len(target):
             items = [self.into(saved[index], item, (*path, index)) for index, item in enumerate(target)]
             return lambda: refill(target, like(saved, [finish() for finish in items]))
         raise StateMismatch(f"{dotted(path)} is {_kind(target)}, but was saved as {_kind(saved)}")

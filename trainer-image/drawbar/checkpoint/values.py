@@ -6,14 +6,13 @@ JSON's own values stand for themselves. Anything else is an object with a single
 import base64
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from drawbar.checkpoint.containers import holds_items
 from drawbar.checkpoint.errors import UnsupportedState
 
 KeyPath = tuple[Any, ...]
@@ -64,7 +63,7 @@ class Encoder:
             return value
         if isinstance(value, Mapping):
             return self.mapping(value, path)
-        if holds_items(value):
+        if isinstance(value, list | tuple | deque):
             items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return {"deque": [items, value.maxlen]}
@@ -83,6 +82,9 @@ class Encoder:
                 return {tag: str(value)}
         if isinstance(value, torch.dtype):
             return {"dtype": dtype_name(value)}
+        if isinstance(value, MutableSequence):
+            # Such as OmegaConf's. A load replaces it, so it may hold no tensor, which would not be filled.
+            return _KEYS.encode(list(value), path)
         return self.other(value, path)
 
     def mapping(self, value: Mapping[Any, Any], path: KeyPath) -> Any:
