@@ -25,7 +25,14 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from drawbar import FatalError
@@ -413,34 +420,82 @@ def test_a_stop_by_a_scripts_own_callback_ends_its_last_epoch_for_good(tmp_path)
     assert list(map(len, seen)) == [2, 0]
 
 
-def rows_learned(root, stop_after, loader, accumulate):
-    module = Module(False)
-    stop = LambdaCallback(
-        on_train_batch_start=lambda *_: setattr(module, "stop", len(module.seen) + 1 == stop_after)
-    )
-    trainer = make_trainer([stop, DrawbarCallback()], max_epochs=2, accumulate_grad_batches=accumulate)
-    data = TensorDataset(torch.randn(48, 7), torch.arange(48))
-    sampler = torch.utils.data.DistributedSampler(data)
+ROWS = TensorDataset(torch.ones(48, 7), torch.arange(48))
+
+
+def shared_out(loader=StatefulDataLoader, batch_size=2):
+    return loader(ROWS, batch_size=batch_size, sampler=DistributedSampler(ROWS))
+
+
+def plain_shared_out():
+    return shared_out(DataLoader)
+
+
+def of_one_global_batch():
+    return shared_out(batch_size=4 // world_size())
+
+
+class Elastic:
+    """Its state is a place in the data of all ranks. Each epoch begins at another row."""
+
+    def __init__(self):
+        self.taken = 0
+
+    def __len__(self):
+        return 24 // world_size()
+
+    def __iter__(self):
+        while True:
+            first = self.taken + 2 * dist.get_rank() + 10 * (self.taken // 48)
+            self.taken += 2 * world_size()
+            yield ROWS[[first % 48, (first + 1) % 48]]
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
+
+
+class Counting(Module):
+    def __init__(self, stop_after, estimates):
+        super().__init__(False)
+        self.stop_after, self.estimates = stop_after, estimates
+
+    def on_train_batch_start(self, *_):
+        self.stop = len(self.seen) + 1 == self.stop_after
+
+    def configure_optimizers(self):
+        if self.estimates:  # which sets the loader up before its state is known
+            assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+def rows_learned(root, stop_after, loader, accumulate, estimates):
+    module = Counting(stop_after, estimates)
+    trainer = make_trainer([DrawbarCallback()], max_epochs=2, accumulate_grad_batches=accumulate)
     with Agent(checkpointing(root)), contextlib.suppress(SystemExit):
-        trainer.fit(module, loader(data, batch_size=2, sampler=sampler))
+        trainer.fit(module, loader())
     return [(epoch, row) for epoch, batch in module.seen for row in batch]
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "stop_after", "loader", "accumulate", "repeated"),
+    ("before", "after", "stop_after", "options", "repeated"),
     [
-        (1, 3, 18, DataLoader, 1, 0),
-        (1, 3, 18, StatefulDataLoader, 1, 0),
-        (3, 2, 10, StatefulDataLoader, 1, 0),
-        (1, 2, 24, StatefulDataLoader, 2, 0),
-        (1, 3, 26, DataLoader, 2, 4),
+        pytest.param(1, 3, 18, (plain_shared_out, 1, False), 0, id="growing"),
+        pytest.param(1, 3, 18, (shared_out, 1, False), 0, id="growing past a loader's place"),
+        pytest.param(1, 2, 18, (shared_out, 1, True), 0, id="with the steps estimated"),
+        pytest.param(3, 2, 10, (shared_out, 1, False), 0, id="shrinking"),
+        pytest.param(1, 2, 24, (shared_out, 2, False), 0, id="between epochs"),
+        pytest.param(1, 3, 26, (plain_shared_out, 2, False), 4, id="within the first step"),
+        pytest.param(1, 2, 9, (of_one_global_batch, 1, False), 0, id="with the global batch kept"),
+        pytest.param(2, 1, 16, (Elastic, 1, False), 0, id="a loader that resizes itself"),
     ],
-    ids=["growing", "growing past a loader's place", "shrinking", "between epochs", "within the first step"],
 )
-def test_a_resize_skips_no_row_of_an_epoch(tmp_path, before, after, stop_after, loader, accumulate, repeated):
-    first = run_ranks(before, rows_learned, tmp_path, stop_after, loader, accumulate)
-    second = run_ranks(after, rows_learned, tmp_path, None, loader, accumulate)
-    assert len(first[0]) == 2 * stop_after
+def test_a_resize_skips_no_row_of_an_epoch(tmp_path, before, after, stop_after, options, repeated):
+    first = run_ranks(before, rows_learned, tmp_path, stop_after, *options)
+    second = run_ranks(after, rows_learned, tmp_path, None, *options)
+    assert first[0] and second[0]
     learned = [each for rank in first + second for each in rank]
     assert set(learned) == {(epoch, row) for epoch in range(2) for row in range(48)}
     assert len(learned) == 96 + repeated

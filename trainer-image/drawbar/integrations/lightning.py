@@ -21,7 +21,7 @@ from drawbar.integrations.lightning_data import (
     go_on_as_if_never_stopped,
     reopen_epoch,
 )
-from drawbar.integrations.lightning_resize import epoch_shape, is_resized, move_to_same_rows
+from drawbar.integrations.lightning_resize import drop_unfit_states, epoch_shape, move_to_same_rows
 from drawbar.integrations.stages import is_later_stage
 from drawbar.run import Run
 from drawbar.signs import FatalError, alive
@@ -62,7 +62,7 @@ class DrawbarCallback(Callback):
         self._sigterm = signal.getsignal(signal.SIGTERM)
         self._resumed, self._stopped_early = bool(found), False
         self._metrics: dict[str, Any] = {}
-        self._saved_shape: dict[str, Any] | None = None
+        self._batches_before_resize: float | None = None
         if found:
             self._data.note_restored()
             self._resume_from(trainer, found[-1])
@@ -83,8 +83,9 @@ class DrawbarCallback(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._run is not None and self._resumed:
-            self._saved_shape = checkpoint.get(_EPOCH_SHAPE)
+        shape = checkpoint.get(_EPOCH_SHAPE)  # checkpoints of earlier releases have none
+        if self._run is not None and self._resumed and shape and shape["ranks"] != trainer.world_size:
+            self._batches_before_resize = shape["batches"]
         if self._run is not None and self._run.restored_own:
             self._stopped_early = _STOPPED_EARLY in checkpoint and not self._goes_on
             self._metrics = checkpoint.get(_METRICS, {})
@@ -103,12 +104,14 @@ class DrawbarCallback(Callback):
         total = trainer.estimated_stepping_batches
         self._total = int(total) if math.isfinite(total) and total > 0 else None
         self._global_step = trainer.global_step
+        before, self._batches_before_resize = self._batches_before_resize, None
+        reads_again = before is not None and drop_unfit_states(trainer)
         if self._resumed and not trainer.fit_loop.restarted_mid_epoch:
             go_on_as_if_never_stopped(trainer)
-        elif self._saved_shape and is_resized(trainer, self._saved_shape):
-            move_to_same_rows(trainer, self._saved_shape)
-            self._data.note_resized()
-        self._saved_shape = None
+        elif before is not None:
+            move_to_same_rows(trainer, before)
+            if reads_again:
+                self._data.note_resized()
         self._run._watch(trainer.model or pl_module)
 
     def on_train_batch_end(
@@ -211,8 +214,8 @@ class DrawbarCallback(Callback):
         restore_loaders = trainer.fit_loop._load_combined_loader_states
 
         def restore_unless_resized() -> None:
-            if self._saved_shape and is_resized(trainer, self._saved_shape):
-                trainer.fit_loop._combined_loader_states_to_load = []
+            if self._batches_before_resize is not None:
+                drop_unfit_states(trainer)
             restore_loaders()
 
         self._replace(trainer.fit_loop, "_load_combined_loader_states", restore_unless_resized)

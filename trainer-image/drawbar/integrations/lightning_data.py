@@ -32,7 +32,7 @@ class DataPosition:
         self._restored = Generators().state_dict() | {_OWN_AT_START: self._at_start.get(_OWN_NOW, [])}
 
     def note_resized(self) -> None:
-        """The loaders' own states no longer fit, and have been dropped."""
+        """The loaders have no state of their own that still fits."""
         self._resized = True
 
     def begin_epoch(self, trainer: Trainer, fetcher: Any) -> None:
@@ -68,9 +68,12 @@ class DataPosition:
             generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
 
 
+def samplers_of(loader: Any) -> list[Any]:
+    return [getattr(each, "sampler", None) for each in (loader, getattr(loader, "batch_sampler", None))]
+
+
 def _generators_of(loader: Any) -> list[torch.Generator]:
-    batches = getattr(loader, "batch_sampler", None)
-    samplers: list[Any] = [getattr(each, "sampler", None) for each in (loader, batches)]
+    batches, samplers = getattr(loader, "batch_sampler", None), samplers_of(loader)
     wrappers: list[Any] = [each for each in samplers if isinstance(each, DistributedSamplerWrapper)]
     samplers += [each.dataset._sampler for each in wrappers]
     found = (getattr(part, "generator", None) for part in (loader, batches, *samplers))

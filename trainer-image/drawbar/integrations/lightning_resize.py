@@ -1,28 +1,42 @@
-"""Keeps a Lightning job's place in its epoch when a resize changes the number of batches in one."""
+"""Keeps a Lightning job's place in its epoch when the number of ranks changes."""
 
 import math
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.utils.data import DistributedSampler
+
+from drawbar.integrations.lightning_data import samplers_of
 
 
 def epoch_shape(trainer: Trainer) -> dict[str, Any]:
-    loader = trainer.fit_loop._combined_loader
-    limits = list(loader.limits or ()) if loader is not None else []
-    return {"ranks": trainer.world_size, "limits": limits, "batches": trainer.num_training_batches}
+    return {"ranks": trainer.world_size, "batches": trainer.num_training_batches}
 
 
-def is_resized(trainer: Trainer, saved: dict[str, Any]) -> bool:
-    """Lightning would go on at the same batch number, which is elsewhere in the data, or past its end."""
-    now = epoch_shape(trainer)
-    lengths = [saved["batches"], *saved["limits"], *now["limits"]]
-    sized = all(0 < length < math.inf for length in lengths)
-    return sized and now["ranks"] != saved["ranks"] and now["limits"] != saved["limits"]
+def drop_unfit_states(trainer: Trainer) -> bool:
+    """torchdata counts one rank's rows, which is elsewhere in the data now, or past its end."""
+    loaders = trainer.fit_loop._combined_loader
+    assert loaders is not None
+    stateful = [each for each in loaders.flattened if hasattr(each, "load_state_dict")]
+    if unfit := all(map(_counts_one_ranks_rows, stateful)):
+        trainer.fit_loop._combined_loader_states_to_load = []
+    return unfit
 
 
-def move_to_same_rows(trainer: Trainer, saved: dict[str, Any]) -> None:
+def _counts_one_ranks_rows(loader: Any) -> bool:
+    """Others may know how to go on at another size."""
+    shared_out = [each for each in samplers_of(loader) if isinstance(each, DistributedSampler)]
+    return bool(shared_out) and all(
+        type(part).__module__.startswith("torchdata.") or not hasattr(part, "load_state_dict")
+        for part in (loader, *shared_out)
+    )
+
+
+def move_to_same_rows(trainer: Trainer, batches_before: float) -> None:
     """Rounds down to a whole step, so some rows may come twice, and none is skipped."""
+    if not all(0 < count < math.inf for count in (batches_before, trainer.num_training_batches)):
+        return
     progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
-    done = int(progress.ready * trainer.num_training_batches // saved["batches"])
+    done = int(progress.ready * trainer.num_training_batches // batches_before)
     done -= done % trainer.accumulate_grad_batches
     progress.ready = progress.started = progress.processed = progress.completed = done
