@@ -6,7 +6,8 @@ import torch
 import drawbar
 from drawbar import checkpoint
 from drawbar.folder import committed_steps, step_name
-from tests.run.support import Agent, Training, checkpointing
+from tests.ranks import run_ranks
+from tests.run.support import Agent, Training, checkpointing, rank
 
 
 def attempt(root, steps, training=None, **settings):
@@ -101,6 +102,22 @@ def test_a_rewind_to_what_cannot_be_loaded_moves_nothing(tmp_path, folder):
         attempt(tmp_path, 8, rewind_to=0, init_from="team/job/step-000000004")
     assert contents(folder) == before
     assert attempt(tmp_path, 8, rewind_to=4)[0].step == 4
+
+
+def test_a_rewind_can_be_repeated_when_no_checkpoint_loads(tmp_path):
+    attempt(tmp_path, 2, rewind_to=0)
+    other = Training(model=torch.nn.Linear(7, 1))
+    with pytest.raises(drawbar.FatalError, match="CheckpointMismatch"):
+        attempt(tmp_path, 2, other)
+    assert attempt(tmp_path, 2, other, rewind_to=0)[0].path is None
+
+
+def start_as_an_edit_reaches_one_rank(root):
+    return attempt(root, 1, rewind_to=0 if rank() else None)[0].step
+
+
+def test_ranks_that_disagree_on_a_rewind_do_not_hang(tmp_path):
+    assert run_ranks(2, start_as_an_edit_reaches_one_rank, tmp_path, timeout=60) == [0, 0]
 
 
 def open_with_a_script(folder):

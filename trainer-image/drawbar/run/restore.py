@@ -75,17 +75,14 @@ class Restorer:
     def _first_start(self) -> Restored:
         if self.settings.init_from is not None:
             return self._init_from(self.settings.init_from)
-        if self.settings.rewind_to is None and (
-            note := self.peers.on_leader(lambda: overlooked(self._folder))
-        ):
+        meant = self.settings.rewind_to == 0
+        if note := self.peers.on_leader(lambda: "" if meant else overlooked(self._folder)):
             self.notes.append(note)
         return Restored(record=Record(self.settings.job_uid))
 
     def _clear_the_way(self, damage: dict[int, str]) -> list[str]:
         assert self.staging is not None
-        # A script outside any job has no rewindTo, and must not make a job's act again.
-        has_a_say = self.settings.job or self.settings.rewind_to is not None
-        notes = [self.staging.rewind(self.settings.rewind_to)] if has_a_say else []
+        notes = [] if self.settings.rewind_to is None else [self.staging.rewind(self.settings.rewind_to)]
         for step, why in damage.items():
             self.staging.set_aside(step, "damaged", why)
             notes.append(f"{step_name(step)} is damaged and was set aside: {why}")

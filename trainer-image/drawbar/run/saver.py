@@ -131,6 +131,9 @@ class Saver:
             survey.refuse_a_checkpoint(self._folder)
             owner = dataclasses.replace(owner, rewound_to=survey.last_rewind(self._folder))
         self._staging, taken_over = claim(self._folder, owner)
+        # At once, as no checkpoint may load until it is set again. A script outside any job has no say.
+        if rewind_to is None and self._at_start.job:
+            self._staging.rewind(None)
         notes = [taken_over] if taken_over else []
         if (taken_over or unclaimed) and rewind_to is not None and rewind_to == self.rewound_to:
             notes.append(
