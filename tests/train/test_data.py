@@ -259,9 +259,10 @@ def test_parquet_under_another_name_is_explained(tmp_path):
 
 
 def test_rows_that_would_be_learned_as_plain_text_are_warned_of(tmp_path, caplog):
-    corpus_of(written(tmp_path / "a.txt", "{not JSON}\n"), written(tmp_path / "b.jsonl.txt", BOM + ROWS))
+    rows = [written(tmp_path / name, BOM + ROWS) for name in ("b.jsonl.txt", "c.jl")]
+    corpus_of(written(tmp_path / "a.txt", "{not JSON}\n"), *rows)
     (warning,) = caplog.messages
-    assert "b.jsonl.txt looks like JSON Lines" in warning
+    assert "b.jsonl.txt looks like JSON Lines, and so do 1 more" in warning
 
 
 def test_a_tokenizer_that_cannot_end_a_document_is_warned_of(tmp_path, caplog, monkeypatch):
@@ -318,3 +319,10 @@ def test_a_file_that_is_written_anew_during_the_tokenizing_leaves_no_tokens(tmp_
     with pytest.raises(RuntimeError, match=r"a\.txt changed while"):
         corpus_of(path)
     assert not list(tmp_path.rglob("corpus.json"))
+
+
+def test_a_file_that_grows_during_the_tokenizing_is_trained_on_with_a_warning(tmp_path, monkeypatch, caplog):
+    path, write = written(tmp_path / "a.txt", TEXT), Tokenizing.write_whole
+    monkeypatch.setattr(Tokenizing, "write_whole", lambda *given: (write(*given), written(path, TEXT * 2)))
+    assert corpus_of(path).tokens.tobytes() == TEXT.encode() + b"\0"
+    assert "a.txt grew while" in caplog.text

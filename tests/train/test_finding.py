@@ -1,7 +1,9 @@
 """Which files a pattern gives, in folders as people have them."""
 
 import glob
+import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -40,15 +42,32 @@ def test_links_to_a_folder_above_are_not_followed_without_end(tmp_path):
         (tmp_path / name / "up").symlink_to("..")
     (tmp_path / "itself").symlink_to("itself")
     assert found(tmp_path, "**/*.txt") == ["a/1.txt", "b/2.txt"]
+    assert len(found(tmp_path, "*/**/*.txt")) == 2
 
 
 def test_any_depth_leaves_out_what_jobs_and_spark_write(tmp_path):
     make(tmp_path, "data/1.txt", "data/_temporary/0/1.txt", "job/notes.txt", "job/set-aside/step.txt")
     make(tmp_path, "job/step-000000001/files/a.txt", "job/epoch-000000001/writing/a.txt")
     make(tmp_path, *(f"job/model/{name}" for name in ("merges.txt", "config.json", "model.safetensors")))
-    make(tmp_path, "job/epoch-000000001/owner.json")
+    make(tmp_path, "job/step-000000001/manifest.json")
     assert found(tmp_path, "**/*.txt") == ["data/1.txt", "job/notes.txt"]
     assert found(tmp_path, "job/model/**/*.txt") == ["job/model/merges.txt"]
+
+
+def test_any_depth_reads_a_users_folders_that_only_look_like_a_jobs(tmp_path, caplog):
+    names = ["run/data/a.jsonl", "set-aside/a.jsonl", "step-000001000/a.jsonl"]
+    make(tmp_path, *names, "run/config.json", "run/model.safetensors")
+    assert found(tmp_path, "**/*.jsonl") == names
+    (tmp_path / "latest").symlink_to("run")
+    found(tmp_path, "**")
+    assert not caplog.messages
+
+
+def test_a_folder_is_listed_once_whatever_its_name(tmp_path, monkeypatch):
+    make(tmp_path, *(f"talk [{number}]/a.txt" for number in range(20)))
+    monkeypatch.setattr(os, "scandir", listed := Mock(wraps=os.scandir))
+    assert len(found(tmp_path, "*/*.txt")) == 20
+    assert listed.call_count == 21
 
 
 def test_matches_that_give_no_data_are_warned_of(tmp_path, caplog):

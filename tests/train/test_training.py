@@ -186,6 +186,13 @@ def test_the_same_model_again_takes_no_more_room_and_another_says_where_the_last
     ]
 
 
+def test_the_same_weights_do_not_keep_a_stray_file_beside_them(tmp_path):
+    put_out(tmp_path, "a")
+    written(tmp_path / "model/adapter_config.json", "{}")
+    put_out(tmp_path, "a")
+    assert [path.name for path in (tmp_path / "model").iterdir()] == ["model.safetensors"]
+
+
 def test_an_output_replaces_a_dangling_link_but_not_another_jobs_folder(tmp_path):
     (tmp_path / "model").symlink_to("nowhere")
     put_out(tmp_path, "a")

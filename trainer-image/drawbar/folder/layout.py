@@ -17,15 +17,13 @@ WRITING = "writing"
 TRASH = "trash"
 ASIDE_PREFIX = "aside-"
 
-_NUMBER = r"-([0-9]{9}|[1-9][0-9]{9,})"
-
 
 def step_name(step: int) -> str:
     return f"step-{step:09d}"
 
 
 def step_of(path: Path) -> int | None:
-    return int(match[1]) if (match := re.fullmatch("step" + _NUMBER, path.name)) else None
+    return number_in(path.name, "step")
 
 
 def epoch_name(epoch: int) -> str:
@@ -58,6 +56,10 @@ def free_name(wanted: str, folder: Path) -> str:
     return next(name for name in names if name not in taken)
 
 
+def number_in(name: str, prefix: str) -> int | None:
+    match = re.fullmatch(prefix + r"-([0-9]{9}|[1-9][0-9]{9,})", name)
+    return int(match[1]) if match else None
+
+
 def _numbers(folder: Path, prefix: str) -> list[int]:
-    pattern = re.compile(prefix + _NUMBER)
-    return sorted(int(match[1]) for path in folder.iterdir() if (match := pattern.fullmatch(path.name)))
+    return sorted(number for path in folder.iterdir() if (number := number_in(path.name, prefix)) is not None)

@@ -18,7 +18,7 @@ from drawbar.train.conversations import read_conversations
 from drawbar.train.corpus_notes import has_its_sizes, kept_warnings, record_sizes, warnings_kept_in
 from drawbar.train.finding import find_files
 from drawbar.train.hub import MORE_TEMPLATES
-from drawbar.train.misnamed import check_name
+from drawbar.train.misnamed import check_names
 from drawbar.train.renderer import Renderer
 from drawbar.train.screening import Screen
 from drawbar.train.text import documents
@@ -28,7 +28,8 @@ from drawbar_api.train import Data
 
 log = logging.getLogger(__name__)
 
-_VERSIONS = {"Text": 1, "Chat": 3}  # raise one when the same input would give other files
+# Raise one when the files of earlier releases must not be used. Every job then tokenizes again.
+_VERSIONS = {"Text": 1, "Chat": 3}
 _DOING = "tokenizing the data"
 
 
@@ -105,7 +106,9 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
 def _require_unchanged(stamped: list[tuple[str, int, int]], files: list[Path], draft: Path) -> None:
     """A file that is written anew looks cut short to whoever is reading it. A restart may find it whole."""
     for before, now in zip(stamped, stamps(files), strict=True):
-        if before != now:
+        if now[1] > before[1]:  # it may grow for ever
+            log.warning("%s grew while it was being tokenized, so its end is left out", now[0])
+        elif before != now:
             discard([kept_beside(draft)])
             raise RuntimeError(f"{now[0]} changed while it was being tokenized")
 
@@ -119,8 +122,8 @@ def _check(files: list[Path], data: Data, tokenizer: Any) -> None:
     screen = Screen(Renderer(tokenizer)) if data.format == "Chat" else None
     if not screen and tokenizer.eos_token_id is None:
         log.warning("the tokenizer names no eos_token, so nothing marks where a document ends")
+    check_names(files)
     for path in files:
-        check_name(path)
         if screen:
             rows: Iterator[object] = screen.checked(read_conversations(path))
         else:

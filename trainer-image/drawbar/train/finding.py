@@ -1,11 +1,12 @@
 """Finds the files that a job's patterns name."""
 
 import collections
+import errno
 import glob
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from drawbar import FatalError, lookups
@@ -15,6 +16,7 @@ from drawbar.signs import getting_on
 log = logging.getLogger(__name__)
 
 _AT_ONCE = 1000  # names
+_NO_FOLDER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 _UNFINISHED = "_temporary"  # Spark's and Hadoop's
 
 
@@ -33,7 +35,7 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
             raise FatalError("DataNotFound", f"train.data.files: {pattern} matches no file{_hint(literal)}")
         for path in getting_on(files):
             found.setdefault(path.resolve(), path)
-    _warn_of_unread(others, found.values())
+    _warn_of_unread(others, [*found, *found.values()])
     return list(found.values())
 
 
@@ -46,35 +48,40 @@ def _matches(pattern: Path, skipped: list[Path]) -> list[str]:
         if part == "**":
             names = [each for name in names for each in _folders_from(name, skipped)]
         else:
-            levels = (os.path.join(glob.escape(name), part) for name in getting_on(names))  # noqa: PTH118
-            names = [each for level in levels for each in getting_on(glob.iglob(level))]  # noqa: PTH207
+            names = [each for name in getting_on(names) for each in _matches_in(name, part)]
             for start in getting_on(range(0, len(names), _AT_ONCE)):
                 lookups.refresh(*map(Path, names[start : start + _AT_ONCE]))
     return names
 
 
+def _matches_in(folder: str, part: str) -> Iterator[str]:
+    for name in getting_on(glob.iglob(part, root_dir=folder or None)):  # noqa: PTH207
+        yield os.path.join(folder, name)  # noqa: PTH118
+
+
 def _folders_from(top: str, skipped: list[Path]) -> Iterator[str]:
     """What `**` stands for. glob would follow a link to a folder above without end."""
-    waiting: list[tuple[Path, frozenset[Path]]] = [(Path(top), frozenset())]
+    waiting: list[tuple[Path, frozenset[Path], bool]] = [(Path(top), frozenset(), False)]
     while waiting:
-        folder, above = waiting.pop()
+        folder, above, in_job = waiting.pop()
         lookups.refresh(folder)
         try:
             with os.scandir(folder) as listing:
                 entries = {each.name: _is_folder(each) for each in getting_on(listing)}
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in _NO_FOLDER:
+                raise
+            skipped += [folder.absolute()] if error.errno == errno.EACCES else []
             continue
-        except PermissionError:
+        if (real := folder.resolve()) in above or (above and _is_drawbars(folder, entries, in_job)):
+            continue
+        if above and (folder.name == _UNFINISHED or (in_job and _is_a_model(entries))):
             skipped.append(folder.absolute())
             continue
-        if (real := folder.resolve()) in above:
-            continue
-        if above and _holds_no_data(folder, entries):
-            skipped += [folder.absolute()] if folder.name == _UNFINISHED else []
-            continue
         yield str(folder) if above else top
-        below = (name for name, is_folder in entries.items() if is_folder and not name.startswith("."))
-        waiting += [(folder / name, above | {real}) for name in below]
+        below = [name for name, is_folder in entries.items() if is_folder and not name.startswith(".")]
+        in_job = in_job or any(map(_is_epoch, below))
+        waiting += [(folder / name, above | {real}, in_job) for name in below]
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -84,14 +91,20 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _holds_no_data(folder: Path, names: Iterable[str]) -> bool:
-    """A job would otherwise find its own checkpoints and result at its next start."""
-    names = set(names)
-    return (
-        folder.name in (layout.SET_ASIDE, _UNFINISHED)
-        or layout.step_of(folder) is not None
-        or {layout.OWNER, layout.WRITING} <= names
-        or ("config.json" in names and bool(names & {"model.safetensors", "model.safetensors.index.json"}))
+def _is_drawbars(folder: Path, names: Collection[str], in_job: bool) -> bool:
+    """A job would otherwise find its own files at its next start."""
+    if layout.step_of(folder) is not None:
+        return "manifest.json" in names
+    return in_job and (folder.name == layout.SET_ASIDE or _is_epoch(folder.name))
+
+
+def _is_epoch(name: str) -> bool:
+    return layout.number_in(name, "epoch") is not None
+
+
+def _is_a_model(names: Collection[str]) -> bool:
+    return "config.json" in names and (
+        "model.safetensors" in names or "model.safetensors.index.json" in names
     )
 
 
@@ -113,7 +126,7 @@ def _warn_of_unread(others: Sequence[Path], files: Iterable[Path]) -> None:
     holding = {folder for parent in {path.parent for path in files} for folder in (parent, *parent.parents)}
     unread = [path for path in dict.fromkeys(others) if path not in holding]
     broken = [path for path in getting_on(unread) if path.is_symlink() and not path.exists()]
-    folders = [path for path in getting_on(unread) if path.is_dir()]
+    folders = [path for path in getting_on(unread) if path.is_dir() and path.resolve() not in holding]
     for kind, paths in (("links that lead nowhere", broken), ("folders from which nothing is read", folders)):
         if paths and os.environ.get("RANK", "0") == "0":
             log.warning("train.data.files matches %s: %d, such as %s", kind, len(paths), paths[0])

@@ -53,7 +53,7 @@ def publish(staging: Staging, written: Path, out: Path) -> None:
     lookups.refresh(out)
     if out.is_dir() and layout.epochs(out):
         raise FatalError("BadSpec", f"train.output: {out} is another job's folder")
-    if _has_all_of(staged, out):  # as when a finished job is run again
+    if _same_files(staged, out):  # as when a finished job is run again
         staging.discard(staged)
         staging.empty_trash()
         return
@@ -65,11 +65,8 @@ def publish(staging: Staging, written: Path, out: Path) -> None:
     durable.sync(out.parent)
 
 
-def _has_all_of(new: Path, old: Path) -> bool:
-    """Also no other weights, which a reader might prefer."""
-    names = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
-    weights = [{path.name for path in folder.glob("*.safetensors")} for folder in (new, old)]
-    return weights[0] == weights[1] and all(
-        (old / name).is_file() and filecmp.cmp(new / name, old / name, shallow=False)
-        for name in getting_on(names)
+def _same_files(new: Path, old: Path) -> bool:
+    names, others = (
+        {path.relative_to(top) for path in top.rglob("*") if path.is_file()} for top in (new, old)
     )
+    return names == others and all(filecmp.cmp(new / name, old / name, False) for name in getting_on(names))
