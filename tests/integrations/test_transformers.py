@@ -3,13 +3,16 @@ import os
 import signal
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from accelerate import DistributedType, PartialState
+from accelerate import Accelerator, DistributedType, PartialState
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 import drawbar
+from drawbar import link
 from drawbar.folder import committed_steps
 from drawbar.integrations.transformers import DrawbarCallback
 from tests.ranks import preload, run_ranks
@@ -31,7 +34,7 @@ class Model(torch.nn.Module):
         return {"loss": self.net(rows).square().mean()}
 
 
-def make_trainer(root, callbacks, **changes):
+def make_trainer(root, callbacks, kind=Trainer, **changes):
     model = Model()
     set_seed(0)
     data = [{"rows": torch.randn(7), "labels": index} for index in range(24)]
@@ -49,7 +52,7 @@ def make_trainer(root, callbacks, **changes):
         "use_cpu": True,
     }
     arguments = TrainingArguments(**arguments | changes)
-    return Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=callbacks)
+    return kind(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=callbacks)
 
 
 def outcome(trainer):
@@ -277,3 +280,109 @@ def test_a_trainer_with_fsdp_resumes_bit_for_bit(tmp_path, monkeypatch):
     for calm, stopped, resumed in run_ranks(2, sharded, tmp_path):
         assert resumed == (4, calm[1])
         assert stopped[1] != calm[1]
+
+
+class ByWeight(Trainer):
+    """As with `group_by_length`, each epoch's order is drawn from torch's own generator."""
+
+    def _get_train_sampler(self, *_):
+        return WeightedRandomSampler([1] * 24, 24, replacement=False)
+
+
+class Turning:
+    """As TRL's, it heeds no epoch before the latest that it was told of."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = max(self.epoch, epoch)
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        return ((row + 5 * self.epoch) % 24 for row in range(24))
+
+
+class ByEpoch(Trainer):
+    def _get_train_sampler(self, *_):
+        return Turning()
+
+
+def plain_and_stopped_each_step(root, kind):
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    plain = make_trainer(root, [], kind)
+    plain.train()
+    attempts = [one_attempt(root, [Sigterm()], kind=kind)[0] for _ in range(STEPS)]
+    return outcome(plain), (
+        [batch for each in attempts for batch in each.model.seen],
+        outcome(attempts[-1])[1],
+    )
+
+
+@pytest.mark.parametrize("kind", [ByWeight, ByEpoch])
+def test_an_epoch_keeps_its_order_whatever_the_sampler(tmp_path, kind):
+    for plain, disturbed in run_ranks(2, plain_and_stopped_each_step, tmp_path, kind):
+        assert disturbed == plain
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return ({"rows": torch.ones(7), "labels": index} for index in range(999))
+
+
+def signs_of_life_before_a_first_step(root, dispatch):
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+
+    class Counting(TrainerCallback):
+        def on_epoch_begin(self, *_, **__):
+            beats.append(link.current().beats)
+
+        on_step_begin = on_epoch_begin
+
+    for callback in (StopAfter(6), Counting()):
+        options = {"accelerator_config": {"dispatch_batches": dispatch}}
+        beats, trainer = [], make_trainer(root, [DrawbarCallback(), callback], **options)
+        trainer.train_dataset = Stream()
+        with Agent(checkpointing(root)), contextlib.suppress(SystemExit):
+            trainer.train()
+    return beats[1] - beats[0]
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_reading_a_stream_again_up_to_its_place_is_no_hang_on_any_rank(tmp_path, dispatch):
+    assert min(run_ranks(2, signs_of_life_before_a_first_step, tmp_path, dispatch)) >= 12
+
+
+def test_a_crash_after_the_best_checkpoint_was_rotated_away_keeps_the_next_best(tmp_path):
+    def scoring(scores):
+        class Scored(Trainer):
+            def evaluate(self, *_, **__):
+                if (score := scores.get(self.state.global_step, 2.0)) is None:
+                    raise ConnectionError
+                return {"eval_loss": score}
+
+        return Scored
+
+    own = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True}
+    one_attempt(tmp_path, [StopAfter(3)], kind=scoring({2: 1.0}), **own)
+    with pytest.raises(ConnectionError):
+        one_attempt(tmp_path, kind=scoring({4: 0.99, 6: None}), **own)
+    trainer, _ = one_attempt(tmp_path, kind=scoring({4: 1.01}), **own)  # as on a GPU, it rounds another way
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "output/checkpoint-4")
+
+
+def test_what_is_trained_and_not_saved_is_warned_of(tmp_path):
+    trainer = make_trainer(tmp_path, [DrawbarCallback(directory=tmp_path / "job")], max_steps=1)
+    trainer.args.sync_ref_model = True
+    # peft names an adapter's weights after it.
+    trainer.model.peft_config = {name: SimpleNamespace(bias="all") for name in "03"}
+    with pytest.warns(UserWarning) as caught:
+        trainer.train()
+    said = " ".join(str(each.message) for each in caught)
+    assert "undoes sync_ref_model" in said and "net.4.weight (1 such weights)" in said
+
+
+def test_a_plain_loader_that_accelerate_has_prepared_is_refused():
+    with pytest.raises(TypeError, match="prepared by accelerate"):
+        drawbar.Run(loader=Accelerator(cpu=True).prepare(DataLoader(range(4))))

@@ -3,32 +3,30 @@
 import contextlib
 import functools
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import (
-    EarlyStoppingCallback,
     Trainer,
     TrainerCallback,
     TrainerControl,
     TrainerState,
     TrainingArguments,
 )
-from transformers.trainer_utils import SaveStrategy, get_last_checkpoint, has_length
+from transformers.trainer_utils import SaveStrategy, get_last_checkpoint
 
 from drawbar.integrations.stages import is_later_stage
+from drawbar.integrations.transformers_data import EpochStart, generators_kept, lost_place, resumed_loader
+from drawbar.integrations.transformers_state import (
+    forget_a_deleted_best,
+    out_of_patience,
+    restore_callbacks,
+    unsaved_parts,
+)
 from drawbar.run import Run
 from drawbar.signs import FatalError, alive
-
-_LOST_PLACE = "Trainer does not find its place in data of no length after the first epoch: batches may repeat"
-_MOVED = (
-    "an epoch has another number of steps now, so Trainer goes on at epoch {now:.2f} and not {saved:.2f}, "
-    "and ends at step {last}. To resize with no data repeated or skipped, keep the global batch, "
-    "as by working out gradient_accumulation_steps from WORLD_SIZE"
-)
 
 
 class DrawbarCallback(TrainerCallback):
@@ -68,17 +66,27 @@ class DrawbarCallback(TrainerCallback):
             return
         self._run._watch(self._trainer.model_wrapped)
         self._tokens = state.num_input_tokens_seen
+        for part in unsaved_parts(self._trainer) if self._run.directory else ():
+            warnings.warn(part, stacklevel=1)
+        if skip := getattr(self._trainer, "get_resumed_dataloader", None):
+            resumed = functools.partial(resumed_loader, skip, state)
+            self._changes.enter_context(_replaced(self._trainer, get_resumed_dataloader=resumed))
         if self._run.restored_own:
-            _restore_callbacks(self._trainer)
+            restore_callbacks(self._trainer)
+            forget_a_deleted_best(self._trainer)
             # The first attempt made it, and another would count against early stopping.
             self._changes.enter_context(_replaced(args, eval_on_start=False))
-            if lost := _lost_place(self._trainer.callback_handler.train_dataloader, args, state):
+            if lost := lost_place(self._trainer.callback_handler.train_dataloader, args, state):
                 warnings.warn(lost, stacklevel=1)
-        stopped_early = self._run.restored_own and _out_of_patience(self._trainer.callback_handler.callbacks)
+        stopped_early = self._run.restored_own and out_of_patience(self._trainer.callback_handler.callbacks)
         if stopped_early or state.global_step >= state.max_steps:
             # A Trainer that resumes from its last step would make one more.
             self._changes.enter_context(_replaced(self._trainer, _run_epoch=lambda *_, **__: None))
             control.should_training_stop = True
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        if self._run is not None:
+            self._epoch_start.begin_epoch()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._stepped, self._epoch_ended = True, False
@@ -117,7 +125,9 @@ class DrawbarCallback(TrainerCallback):
         found: list[Path] = []
         after_step = functools.partial(self._after_step, trainer._maybe_log_save_evaluate)
         with self._changes as changes:
-            run = changes.enter_context(Run(save=self._save, load=found.append, **self._options))
+            with generators_kept():  # Trainer restores them itself, once it has found its place in the data
+                run = changes.enter_context(Run(save=self._save, load=found.append, **self._options))
+            self._epoch_start = EpochStart(trainer, found[-1] if found else None)
             changes.enter_context(_replaced(self, _run=run))
             changes.enter_context(_replaced(trainer, _maybe_log_save_evaluate=after_step))
             changes.enter_context(
@@ -155,41 +165,11 @@ class DrawbarCallback(TrainerCallback):
             save_strategy=SaveStrategy.NO,  # or this folder could be recorded as the best checkpoint
         ):
             trainer._save_checkpoint(trainer.model_wrapped, None)
-
-
-def _lost_place(loader: Any, args: TrainingArguments, state: TrainerState) -> str | None:
-    """Trainer works out its place in the data from the step alone."""
-    saved = state.epoch or 0
-    if not has_length(loader):
-        return _LOST_PLACE if saved > 1 else None
-    steps = max(1, math.ceil(len(loader) / args.gradient_accumulation_steps))
-    if abs(saved * steps - state.global_step) < 1:
-        return None
-    return _MOVED.format(now=state.global_step / steps, saved=saved, last=state.max_steps)
+        self._epoch_start.save(folder)
 
 
 def _ends_epoch(state: TrainerState, control: TrainerControl) -> bool:
     return control.should_training_stop or control.should_epoch_stop or (state.epoch or 0) % 1 == 0
-
-
-def _restore_callbacks(trainer: Any) -> None:
-    """Their counts, in place. The script's own settings stay."""
-    callbacks = trainer.callback_handler.callbacks
-    for name, saved in trainer.state.stateful_callbacks.items():
-        alike = [each for each in callbacks if type(each).__name__ == name]
-        # Of several of one class, each save appends to a list.
-        newest_first = saved[::-1] if isinstance(saved, list) else [saved]
-        for callback, state in zip(reversed(alike), newest_first, strict=False):
-            for attribute, value in state.get("attributes", {}).items():
-                setattr(callback, attribute, value)
-
-
-def _out_of_patience(callbacks: list[TrainerCallback]) -> bool:
-    return any(
-        each.early_stopping_patience_counter >= max(1, each.early_stopping_patience)
-        for each in callbacks
-        if isinstance(each, EarlyStoppingCallback)
-    )
 
 
 @contextlib.contextmanager

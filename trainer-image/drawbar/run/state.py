@@ -40,6 +40,12 @@ class State:
                     f"Run has no option named {name}, and cannot keep it as state, because "
                     f"{type(value).__name__} has no state_dict and load_state_dict{hint}"
                 )
+            # accelerate's wrapper has both methods, whatever it wraps.
+            if isinstance(value, DataLoader) and not getattr(value, "use_stateful_dataloader", True):
+                raise TypeError(
+                    f"{name} was prepared by accelerate, and has no position to save: "
+                    "use torchdata's StatefulDataLoader with a DistributedSampler, and do not prepare it"
+                )
 
     @property
     def whole(self) -> dict[str, Any]:
