@@ -435,6 +435,11 @@ def of_one_global_batch():
     return shared_out(batch_size=4 // world_size())
 
 
+def shared_by_the_script():
+    half = range(24 * dist.get_rank(), 24 * dist.get_rank() + 48 // world_size())
+    return StatefulDataLoader(ROWS, batch_size=2, sampler=half)
+
+
 class Elastic:
     """Its state is a place in the data of all ranks. Each epoch begins at another row."""
 
@@ -473,7 +478,8 @@ class Counting(Module):
 
 def rows_learned(root, stop_after, loader, accumulate, estimates):
     module = Counting(stop_after, estimates)
-    trainer = make_trainer([DrawbarCallback()], max_epochs=2, accumulate_grad_batches=accumulate)
+    options = {"accumulate_grad_batches": accumulate, "use_distributed_sampler": False}
+    trainer = make_trainer([DrawbarCallback()], max_epochs=2, **options)
     with Agent(checkpointing(root)), contextlib.suppress(SystemExit):
         trainer.fit(module, loader())
     return [(epoch, row) for epoch, batch in module.seen for row in batch]
@@ -489,6 +495,7 @@ def rows_learned(root, stop_after, loader, accumulate, estimates):
         pytest.param(1, 2, 24, (shared_out, 2, False), 0, id="between epochs"),
         pytest.param(1, 3, 26, (plain_shared_out, 2, False), 4, id="within the first step"),
         pytest.param(1, 2, 9, (of_one_global_batch, 1, False), 0, id="with the global batch kept"),
+        pytest.param(2, 1, 6, (shared_by_the_script, 1, False), 12, id="a loader that keeps its place"),
         pytest.param(2, 1, 16, (Elastic, 1, False), 0, id="a loader that resizes itself"),
     ],
 )

@@ -1,5 +1,7 @@
 import contextlib
 import os
+import random
+import shutil
 import signal
 import warnings
 from pathlib import Path
@@ -326,7 +328,7 @@ def test_an_epoch_keeps_its_order_whatever_the_sampler(tmp_path, kind):
         assert disturbed == plain
 
 
-class Stream(IterableDataset):
+class LongStream(IterableDataset):
     def __iter__(self):
         return ({"rows": torch.ones(7), "labels": index} for index in range(999))
 
@@ -343,7 +345,7 @@ def signs_of_life_before_a_first_step(root, dispatch):
     for callback in (StopAfter(6), Counting()):
         options = {"accelerator_config": {"dispatch_batches": dispatch}}
         beats, trainer = [], make_trainer(root, [DrawbarCallback(), callback], **options)
-        trainer.train_dataset = Stream()
+        trainer.train_dataset = LongStream()
         with Agent(checkpointing(root)), contextlib.suppress(SystemExit):
             trainer.train()
     return beats[1] - beats[0]
@@ -354,16 +356,17 @@ def test_reading_a_stream_again_up_to_its_place_is_no_hang_on_any_rank(tmp_path,
     assert min(run_ranks(2, signs_of_life_before_a_first_step, tmp_path, dispatch)) >= 12
 
 
+def scoring(scores):
+    class Scored(Trainer):
+        def evaluate(self, *_, **__):
+            if (score := scores.get(self.state.global_step, 2.0)) is None:
+                raise ConnectionError
+            return {"eval_loss": score}
+
+    return Scored
+
+
 def test_a_crash_after_the_best_checkpoint_was_rotated_away_keeps_the_next_best(tmp_path):
-    def scoring(scores):
-        class Scored(Trainer):
-            def evaluate(self, *_, **__):
-                if (score := scores.get(self.state.global_step, 2.0)) is None:
-                    raise ConnectionError
-                return {"eval_loss": score}
-
-        return Scored
-
     own = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True}
     one_attempt(tmp_path, [StopAfter(3)], kind=scoring({2: 1.0}), **own)
     with pytest.raises(ConnectionError):
@@ -376,6 +379,7 @@ def test_what_is_trained_and_not_saved_is_warned_of(tmp_path):
     trainer = make_trainer(tmp_path, [DrawbarCallback(directory=tmp_path / "job")], max_steps=1)
     trainer.args.sync_ref_model = True
     # peft names an adapter's weights after it.
+    trainer.model._hf_peft_config_loaded = True
     trainer.model.peft_config = {name: SimpleNamespace(bias="all") for name in "03"}
     with pytest.warns(UserWarning) as caught:
         trainer.train()
@@ -383,6 +387,58 @@ def test_what_is_trained_and_not_saved_is_warned_of(tmp_path):
     assert "undoes sync_ref_model" in said and "net.4.weight (1 such weights)" in said
 
 
-def test_a_plain_loader_that_accelerate_has_prepared_is_refused():
+def test_a_model_that_merely_keeps_a_peft_config_is_not_taken_for_an_adapter(tmp_path, recwarn):
+    trainer = make_trainer(tmp_path, [DrawbarCallback(directory=tmp_path / "job")], max_steps=1)
+    trainer.model.peft_config = SimpleNamespace(bias="none")
+    trainer.train()
+    assert not [each for each in recwarn if "peft" in str(each.message)]
+
+
+def test_a_plain_loader_that_accelerate_has_prepared_is_refused_if_there_is_to_be_a_save(tmp_path):
+    loader = Accelerator(cpu=True).prepare(DataLoader(range(4)))
+    drawbar.Run(loader=loader)
     with pytest.raises(TypeError, match="prepared by accelerate"):
-        drawbar.Run(loader=Accelerator(cpu=True).prepare(DataLoader(range(4))))
+        drawbar.Run(loader=loader, directory=tmp_path)
+
+
+def test_a_best_score_that_was_never_saved_is_not_taken_for_deleted(tmp_path):
+    own = {"save_strategy": "steps", "save_steps": 5, "metric_for_best_model": "loss"}
+    one_attempt(tmp_path, [StopAfter(3)], kind=scoring({2: 1.0}), **own)
+    with pytest.raises(ConnectionError):
+        one_attempt(tmp_path, kind=scoring({6: None}), **own)
+    assert one_attempt(tmp_path, kind=scoring({}), **own)[0].state.best_metric == 1.0
+
+
+def test_a_best_score_outlasts_an_output_folder_that_was_not_on_the_volume(tmp_path):
+    own = {"save_strategy": "steps", "save_steps": 2, "metric_for_best_model": "loss"}
+    one_attempt(tmp_path, [StopAfter(3)], kind=scoring({2: 1.0}), **own)
+    shutil.rmtree(tmp_path / "output")
+    assert one_attempt(tmp_path, kind=scoring({}), **own)[0].state.best_metric == 1.0
+
+
+def test_an_earlier_callback_draws_the_next_epoch_from_the_restored_generators(tmp_path):
+    def draws(root, *callbacks):
+        class Drawing(TrainerCallback):
+            def on_epoch_begin(self, *_, **__):
+                drawn.append(random.random())
+
+        drawn, trainer = [], make_trainer(root, [Drawing(), DrawbarCallback(), *callbacks])
+        with Agent(checkpointing(root)), contextlib.suppress(SystemExit):
+            trainer.train()
+        return drawn
+
+    assert draws(tmp_path, StopAfter(6)) + draws(tmp_path) == draws(tmp_path / "calm")
+
+
+def rows_by_weight(root, steps, batch):
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    options = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 1, "max_steps": 8}
+    return one_attempt(root, [StopAfter(steps)], kind=ByWeight, **options)[0].model.seen
+
+
+def test_ranks_agree_on_the_order_after_the_job_has_grown(tmp_path):
+    run_ranks(2, rows_by_weight, tmp_path, 2, 3)
+    last_epoch = [
+        row for seen in run_ranks(3, rows_by_weight, tmp_path, 99, 2) for batch in seen[-4:] for row in batch
+    ]
+    assert sorted(last_epoch) == list(range(24))

@@ -49,13 +49,13 @@ def test_any_depth_leaves_out_what_jobs_and_spark_write(tmp_path):
     make(tmp_path, "data/1.txt", "data/_temporary/0/1.txt", "job/notes.txt", "job/set-aside/step.txt")
     make(tmp_path, "job/step-000000001/files/a.txt", "job/epoch-000000001/writing/a.txt")
     make(tmp_path, *(f"job/model/{name}" for name in ("merges.txt", "config.json", "model.safetensors")))
-    make(tmp_path, "job/step-000000001/manifest.json")
+    make(tmp_path, "job/step-000000001/manifest.json", "job/epoch-000000001/owner.json")
     assert found(tmp_path, "**/*.txt") == ["data/1.txt", "job/notes.txt"]
     assert found(tmp_path, "job/model/**/*.txt") == ["job/model/merges.txt"]
 
 
 def test_any_depth_reads_a_users_folders_that_only_look_like_a_jobs(tmp_path, caplog):
-    names = ["run/data/a.jsonl", "set-aside/a.jsonl", "step-000001000/a.jsonl"]
+    names = ["epoch-000000001/a.jsonl", "run/data/a.jsonl", "set-aside/a.jsonl", "step-000001000/a.jsonl"]
     make(tmp_path, *names, "run/config.json", "run/model.safetensors")
     assert found(tmp_path, "**/*.jsonl") == names
     (tmp_path / "latest").symlink_to("run")

@@ -21,7 +21,12 @@ from drawbar.integrations.lightning_data import (
     go_on_as_if_never_stopped,
     reopen_epoch,
 )
-from drawbar.integrations.lightning_resize import drop_unfit_states, epoch_shape, move_to_same_rows
+from drawbar.integrations.lightning_resize import (
+    drop_unfit_states,
+    epoch_shape,
+    keeps_its_batch_number,
+    move_to_same_rows,
+)
 from drawbar.integrations.stages import is_later_stage
 from drawbar.run import Run
 from drawbar.signs import FatalError, alive
@@ -108,7 +113,7 @@ class DrawbarCallback(Callback):
         reads_again = before is not None and drop_unfit_states(trainer)
         if self._resumed and not trainer.fit_loop.restarted_mid_epoch:
             go_on_as_if_never_stopped(trainer)
-        elif before is not None:
+        elif before is not None and (reads_again or not keeps_its_batch_number(trainer)):
             move_to_same_rows(trainer, before)
             if reads_again:
                 self._data.note_resized()

@@ -15,20 +15,31 @@ def epoch_shape(trainer: Trainer) -> dict[str, Any]:
 
 def drop_unfit_states(trainer: Trainer) -> bool:
     """torchdata counts one rank's rows, which is elsewhere in the data now, or past its end."""
-    loaders = trainer.fit_loop._combined_loader
-    assert loaders is not None
-    stateful = [each for each in loaders.flattened if hasattr(each, "load_state_dict")]
-    if unfit := all(map(_counts_one_ranks_rows, stateful)):
+    if unfit := all(map(_counts_one_ranks_rows, _stateful_loaders(trainer))):
         trainer.fit_loop._combined_loader_states_to_load = []
     return unfit
+
+
+def keeps_its_batch_number(trainer: Trainer) -> bool:
+    """As torchdata's loader does if it gets its state back."""
+    return any(map(_is_torchdatas, _stateful_loaders(trainer)))
+
+
+def _stateful_loaders(trainer: Trainer) -> list[Any]:
+    loaders = trainer.fit_loop._combined_loader
+    assert loaders is not None
+    return [each for each in loaders.flattened if hasattr(each, "load_state_dict")]
+
+
+def _is_torchdatas(part: Any) -> bool:
+    return type(part).__module__.startswith("torchdata.")
 
 
 def _counts_one_ranks_rows(loader: Any) -> bool:
     """Others may know how to go on at another size."""
     shared_out = [each for each in samplers_of(loader) if isinstance(each, DistributedSampler)]
     return bool(shared_out) and all(
-        type(part).__module__.startswith("torchdata.") or not hasattr(part, "load_state_dict")
-        for part in (loader, *shared_out)
+        _is_torchdatas(part) or not hasattr(part, "load_state_dict") for part in (loader, *shared_out)
     )
 
 

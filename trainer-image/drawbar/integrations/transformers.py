@@ -18,9 +18,9 @@ from transformers import (
 from transformers.trainer_utils import SaveStrategy, get_last_checkpoint
 
 from drawbar.integrations.stages import is_later_stage
-from drawbar.integrations.transformers_data import EpochStart, generators_kept, lost_place, resumed_loader
+from drawbar.integrations.transformers_data import EpochStart, has_grown, lost_place, resumed_loader
 from drawbar.integrations.transformers_state import (
-    forget_a_deleted_best,
+    lost_its_best,
     out_of_patience,
     restore_callbacks,
     unsaved_parts,
@@ -73,7 +73,9 @@ class DrawbarCallback(TrainerCallback):
             self._changes.enter_context(_replaced(self._trainer, get_resumed_dataloader=resumed))
         if self._run.restored_own:
             restore_callbacks(self._trainer)
-            forget_a_deleted_best(self._trainer)
+            # Ranks that disagreed on it would wait for each other in Trainer's next save.
+            if self._run._peers.on_leader(lambda: lost_its_best(self._trainer, self._start)):
+                state.best_metric = state.best_global_step = None
             # The first attempt made it, and another would count against early stopping.
             self._changes.enter_context(_replaced(args, eval_on_start=False))
             if lost := lost_place(self._trainer.callback_handler.train_dataloader, args, state):
@@ -125,8 +127,7 @@ class DrawbarCallback(TrainerCallback):
         found: list[Path] = []
         after_step = functools.partial(self._after_step, trainer._maybe_log_save_evaluate)
         with self._changes as changes:
-            with generators_kept():  # Trainer restores them itself, once it has found its place in the data
-                run = changes.enter_context(Run(save=self._save, load=found.append, **self._options))
+            run = changes.enter_context(Run(save=self._save, load=found.append, **self._options))
             self._epoch_start = EpochStart(trainer, found[-1] if found else None)
             changes.enter_context(_replaced(self, _run=run))
             changes.enter_context(_replaced(trainer, _maybe_log_save_evaluate=after_step))
@@ -135,6 +136,10 @@ class DrawbarCallback(TrainerCallback):
             )
             if found and not (start := get_last_checkpoint(str(found[-1]))):
                 raise FatalError("CheckpointMismatch", f"{found[-1]} was not written by a Trainer")
+            if found:
+                self._start = Path(start)
+                if has_grown(self._start, trainer.args):
+                    changes.enter_context(_replaced(trainer, _load_rng_state=lambda _: None))
             return train(start)
 
     def _finish(self, load_best_model: Callable[[], None]) -> None:

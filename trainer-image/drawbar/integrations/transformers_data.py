@@ -1,9 +1,9 @@
 """Helps `Trainer` back to its place in the data, which it works out from the step alone."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,9 @@ _MOVED = (
 )
 
 
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    before = Generators().state_dict()
-    try:
-        yield
-    finally:
-        Generators().load_state_dict(before)
+def has_grown(restored: Path, args: TrainingArguments) -> bool:
+    """Trainer would restore the generators of some ranks alone, and they would disagree on the order."""
+    return len(list(restored.glob("rng_state*.pth"))) < int(args.world_size)
 
 
 class EpochStart:
@@ -42,16 +38,18 @@ class EpochStart:
 
     def begin_epoch(self) -> None:
         restored, self._restored = self._restored, None
-        # After a resize, all ranks keep the script's seeds, or they would not agree on the order.
-        if restored and len(list(restored.glob("*"))) == self._trainer.args.world_size:
+        if restored and restored.exists():
             self._trainer._load_rng_state(str(restored))
         self._generators = Generators().state_dict()
 
     def save(self, folder: Path) -> None:
-        with generators_kept():
+        now = Generators().state_dict()
+        try:
             if (self._trainer.state.epoch or 0) % 1:
                 Generators().load_state_dict(self._generators)
             self._trainer._save_rng_state(str(folder / _FOLDER))
+        finally:
+            Generators().load_state_dict(now)
 
 
 def resumed_loader(
@@ -63,13 +61,14 @@ def resumed_loader(
     # A stream is read again up to its place, which can take hours.
     for name in _CALLED_FOR_EACH_BATCH:
         if method := getattr(skipping, name, None):
-            setattr(skipping, name, functools.partial(_with_a_sign_of_life, method))
+            setattr(skipping, name, functools.partial(_with_a_sign_of_life, weakref.WeakMethod(method)))
     return skipping
 
 
-def _with_a_sign_of_life(method: Callable[..., Any], *arguments: Any) -> Any:
+def _with_a_sign_of_life(weak_method: Callable[[], Any], *arguments: Any) -> Any:
+    """A strong reference would keep the loader's workers after its epoch."""
     alive()
-    return method(*arguments)
+    return weak_method()(*arguments)
 
 
 def lost_place(loader: Any, args: TrainingArguments, state: TrainerState) -> str | None:
@@ -77,6 +76,6 @@ def lost_place(loader: Any, args: TrainingArguments, state: TrainerState) -> str
     if not has_length(loader):
         return _LOST_PLACE if saved > 1 else None
     steps = max(1, math.ceil(len(loader) / args.gradient_accumulation_steps))
-    if abs(saved * steps - state.global_step) < 1:
+    if args.ignore_data_skip or abs(saved * steps - state.global_step) < 1:
         return None
     return _MOVED.format(now=state.global_step / steps, saved=saved, last=state.max_steps)

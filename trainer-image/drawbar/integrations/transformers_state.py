@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
 
@@ -19,19 +19,22 @@ def unsaved_parts(trainer: Any) -> Iterator[str]:
 
 
 def _trained_outside_adapters(model: Any) -> list[str]:
-    adapters = getattr(model, "peft_config", None) or {}
-    saved = {*adapters, *("bias" for each in adapters.values() if getattr(each, "bias", "none") != "none")}
+    # A PeftModel, or a model of transformers that was given an adapter. Others are saved whole.
+    if not (hasattr(type(model), "peft_config") or getattr(model, "_hf_peft_config_loaded", False)):
+        return []
+    saved = {*model.peft_config, "adaption_prompt", "adaption_gate"}
+    saved |= {"bias" for each in model.peft_config.values() if getattr(each, "bias", "none") != "none"}
     trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
-    return [name for name in trained if saved.isdisjoint(name.split("."))] if adapters else []
+    return [name for name in trained if saved.isdisjoint(name.split("."))]
 
 
-def forget_a_deleted_best(trainer: Any) -> None:
-    """`save_total_limit` deleted it for a later one. Its score would have that deleted too."""
-    state, output = trainer.state, Path(trainer.args.output_dir)
-    if state.best_global_step and state.best_model_checkpoint is None and output.is_dir():
-        newest = get_last_checkpoint(str(output))
-        if newest and int(newest.rpartition("-")[2]) > state.global_step:
-            state.best_metric = state.best_global_step = None
+def lost_its_best(trainer: Any, restored: Path) -> bool:
+    """`save_total_limit` has deleted it for a later one, which its score would now have deleted too."""
+    best = TrainerState.load_from_json(str(restored / "trainer_state.json")).best_model_checkpoint
+    if not best or Path(best).exists() or not Path(trainer.args.output_dir).is_dir():
+        return False
+    newest = get_last_checkpoint(trainer.args.output_dir)
+    return bool(newest and int(newest.rpartition("-")[2]) > trainer.state.global_step)
 
 
 def restore_callbacks(trainer: Any) -> None:

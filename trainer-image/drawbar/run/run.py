@@ -60,6 +60,8 @@ class Run:
         self._agent = link.current()
         own = from_arguments(directory, every_steps, every_seconds, keep_last, keep_every_steps)
         self._settings = Settings(self._agent, own)
+        if self._settings.at_start:
+            self._state.require_saveable()
         self._restored = Restored()
         self._meter = Meter(0)
         self._cleanup = contextlib.ExitStack()

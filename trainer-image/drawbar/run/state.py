@@ -40,7 +40,10 @@ class State:
                     f"Run has no option named {name}, and cannot keep it as state, because "
                     f"{type(value).__name__} has no state_dict and load_state_dict{hint}"
                 )
-            # accelerate's wrapper has both methods, whatever it wraps.
+
+    def require_saveable(self) -> None:
+        """accelerate's wrapper has `state_dict`, whatever it wraps."""
+        for name, value in self.objects.items():
             if isinstance(value, DataLoader) and not getattr(value, "use_stateful_dataloader", True):
                 raise TypeError(
                     f"{name} was prepared by accelerate, and has no position to save: "

@@ -80,7 +80,7 @@ def _folders_from(top: str, skipped: list[Path]) -> Iterator[str]:
             continue
         yield str(folder) if above else top
         below = [name for name, is_folder in entries.items() if is_folder and not name.startswith(".")]
-        in_job = in_job or any(map(_is_epoch, below))
+        in_job = in_job or any((folder / name / layout.OWNER).exists() for name in filter(_is_epoch, below))
         waiting += [(folder / name, above | {real}, in_job) for name in below]
 
 
