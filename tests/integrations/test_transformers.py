@@ -66,9 +66,13 @@ class Sigterm(TrainerCallback):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def stopped_at_every_step(root):
-    # Accelerate reads these even though the group exists.
+def set_accelerates_variables():
+    """It reads them even though the group exists."""
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+
+
+def stopped_at_every_step(root):
+    set_accelerates_variables()
     plain = make_trainer(root, [])
     plain.train()
     seen, states = [], []
@@ -249,7 +253,7 @@ class StopAfter(Sigterm):
 
 
 def warnings_of_a_start(root, accumulate):
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    set_accelerates_variables()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         one_attempt(root, [StopAfter(2)], gradient_accumulation_steps=accumulate)
@@ -265,7 +269,7 @@ def test_a_resize_that_moves_the_place_in_the_data_is_warned_of(tmp_path):
 
 def sharded(root):
     """Accelerate shards only on accelerators, so the CPU is passed off as one."""
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    set_accelerates_variables()
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
     PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
 
@@ -312,7 +316,7 @@ class ByEpoch(Trainer):
 
 
 def plain_and_stopped_each_step(root, kind):
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    set_accelerates_variables()
     plain = make_trainer(root, [], kind)
     plain.train()
     attempts = [one_attempt(root, [Sigterm()], kind=kind)[0] for _ in range(STEPS)]
@@ -334,7 +338,7 @@ class LongStream(IterableDataset):
 
 
 def signs_of_life_before_a_first_step(root, dispatch):
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    set_accelerates_variables()
 
     class Counting(TrainerCallback):
         def on_epoch_begin(self, *_, **__):
@@ -431,7 +435,7 @@ def test_an_earlier_callback_draws_the_next_epoch_from_the_restored_generators(t
 
 
 def rows_by_weight(root, steps, batch):
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    set_accelerates_variables()
     options = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 1, "max_steps": 8}
     return one_attempt(root, [StopAfter(steps)], kind=ByWeight, **options)[0].model.seen
 

@@ -134,9 +134,9 @@ class DrawbarCallback(TrainerCallback):
             changes.enter_context(
                 _replaced(trainer, _load_best_model=functools.partial(self._finish, trainer._load_best_model))
             )
-            if found and not (start := get_last_checkpoint(str(found[-1]))):
-                raise FatalError("CheckpointMismatch", f"{found[-1]} was not written by a Trainer")
             if found:
+                if not (start := get_last_checkpoint(str(found[-1]))):
+                    raise FatalError("CheckpointMismatch", f"{found[-1]} was not written by a Trainer")
                 self._start = Path(start)
                 if has_grown(self._start, trainer.args):
                     changes.enter_context(_replaced(trainer, _load_rng_state=lambda _: None))

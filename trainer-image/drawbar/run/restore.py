@@ -49,7 +49,7 @@ class Restorer:
         return Path(self.settings.root, self.settings.folder)
 
     def _newest_sound(self, damage: dict[int, str]) -> Restored | None:
-        steps, rewinding = self.peers.on_leader(self._candidates)
+        steps = self.peers.on_leader(self._candidates)
         for step in reversed(steps):
             try:
                 return self._load(self._folder / step_name(step), step)
@@ -57,7 +57,7 @@ class Restorer:
                 damage[step] = str(error)
         if damage:
             which, advice = "", "move them away to start over"
-            if rewinding:
+            if self.peers.on_leader(lambda: committed_steps(self._folder)) != steps:  # a rewind hides some
                 which, advice = f" up to step {steps[-1]}", "change rewindTo"
             raise FatalError(
                 "CheckpointsDamaged",
@@ -66,11 +66,9 @@ class Restorer:
             )
         return None
 
-    def _candidates(self) -> tuple[list[int], bool]:
-        """And whether a rewind rules out later ones."""
+    def _candidates(self) -> list[int]:
         assert self.staging is not None
-        steps = self.staging.steps_after_rewind(self.settings.rewind_to)
-        return steps, steps != committed_steps(self._folder)
+        return self.staging.steps_after_rewind(self.settings.rewind_to)
 
     def _first_start(self) -> Restored:
         if self.settings.init_from is not None:

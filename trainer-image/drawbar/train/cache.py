@@ -66,6 +66,7 @@ def made_once(
     with watching, _lock(root / f"{folder.name}.lock") as scope:
         if is_made(folder) and not is_whole(folder):
             log.warning("%s is damaged, and is made again", folder)
+            # Not `discard`, which would leave it in use if it cannot be renamed.
             shutil.rmtree(folder.rename(_draft_name(folder)), ignore_errors=True)
         if not is_made(folder):
             # The lock may not reach other nodes, so their drafts are safe to remove only once they have lost.

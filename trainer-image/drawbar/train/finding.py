@@ -35,7 +35,8 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
             raise FatalError("DataNotFound", f"train.data.files: {pattern} matches no file{_hint(literal)}")
         for path in getting_on(files):
             found.setdefault(path.resolve(), path)
-    _warn_of_unread(others, [*found, *found.values()])
+    if others and os.environ.get("RANK", "0") == "0":
+        _warn_of_unread(others, [*found, *found.values()])
     return list(found.values())
 
 
@@ -71,7 +72,8 @@ def _folders_from(top: str, skipped: list[Path]) -> Iterator[str]:
         except OSError as error:
             if error.errno not in _NO_FOLDER:
                 raise
-            skipped += [folder.absolute()] if error.errno == errno.EACCES else []
+            if error.errno == errno.EACCES:
+                skipped.append(folder.absolute())
             continue
         if (real := folder.resolve()) in above or (above and _is_drawbars(folder, entries, in_job)):
             continue
@@ -117,7 +119,8 @@ def _hint(folder: Path) -> str:
     for path in filter(Path.is_file, itertools.islice(paths, _AT_ONCE)):
         ending = "".join(path.suffixes[-2 if path.suffix == ".gz" else -1 :])
         sizes[ending] += path.stat().st_size
-        nested |= {ending} if path.parent != folder else set()
+        if path.parent != folder:
+            nested.add(ending)
     ending = max(sizes, key=sizes.__getitem__, default="")
     return f"; it is a folder, so try {folder / ('**/*' if ending in nested else '*')}{ending}"
 
@@ -128,5 +131,5 @@ def _warn_of_unread(others: Sequence[Path], files: Iterable[Path]) -> None:
     broken = [path for path in getting_on(unread) if path.is_symlink() and not path.exists()]
     folders = [path for path in getting_on(unread) if path.is_dir() and path.resolve() not in holding]
     for kind, paths in (("links that lead nowhere", broken), ("folders from which nothing is read", folders)):
-        if paths and os.environ.get("RANK", "0") == "0":
+        if paths:
             log.warning("train.data.files matches %s: %d, such as %s", kind, len(paths), paths[0])

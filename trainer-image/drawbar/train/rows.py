@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TextIO
 
 from drawbar import FatalError
 from drawbar.train.arrays import BrokenArray, array_objects, starts_an_array
-from drawbar.train.finding import find_files as find_files
+from drawbar.train.finding import find_files as find_files  # scripts may import it from here
 
 Row = dict[str, Any]
 
