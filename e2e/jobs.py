@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import urllib.request
 from contextlib import contextmanager
@@ -134,6 +135,20 @@ class Job:
             return pod and pod["status"]["phase"] == "Running" and "ready to start ranks" in self.logs(index)
 
         wait_for(f"pod {index} of {self.name} to finish its imports", is_warm)
+
+    @contextmanager
+    def paused(self):
+        """Holds the training still, for a job whose last step could come before what a test waits for."""
+        pod, (*_, pid) = self.pod_names()[0], re.findall(r"rank 0 is process (\d+)", self.logs(0))
+
+        def send(name):
+            self.cluster.kubectl("exec", "-n", self.namespace, pod, "--", "sh", "-c", f"kill -s {name} {pid}")
+
+        send("STOP")
+        try:
+            yield
+        finally:
+            send("CONT")
 
     def events(self, reason):
         uid = self.cluster.get(self.path)["metadata"]["uid"]

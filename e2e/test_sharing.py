@@ -1,5 +1,7 @@
 """Preemption, resizing, spares and stragglers."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from e2e.cluster import wait_for
@@ -77,8 +79,11 @@ def test_the_trainer_follows_an_undisturbed_run_from_three_workers_to_two_and_ba
     assert resized_to(2, attempt=2) == "Edited"
     job.edit(workers={"count": 3})
     assert resized_to(3, attempt=3) == "Edited"
-    with drained(cluster, job.nodes()[0]):
-        assert resized_to(2, attempt=4) == "Evicted"
+    with ExitStack() as pause:
+        with drained(cluster, job.nodes()[0]):
+            assert resized_to(2, attempt=4) == "Evicted"
+            pause.enter_context(job.paused())  # growing takes as long as the steps that are left
+        wait_for("the job to grow", lambda: any("growing" in each for each in job.events("Stopping")))
     assert resized_to(3, attempt=5) == "Resized"
 
     resized = losses(job)
