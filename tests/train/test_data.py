@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pyarrow
 import pyarrow.parquet
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from drawbar.train import rows
 from drawbar.train.rows import find_files
@@ -221,6 +222,17 @@ def test_documents_are_encoded_one_by_one():
     tokenizer = load_tokenizer(None)
     assert list(encode_documents(tokenizer, [["ab"], ["c"]])) == [[97, 98, 0], [99, 0]]
     assert not list(encode_documents(tokenizer, []))
+
+
+@pytest.mark.parametrize(
+    ("form", "opening"), [("<a> <b> $A", [1, 2]), ("<a> $A <b>", [1]), ("$A <a> <b>", [])]
+)
+def test_a_document_starts_as_its_tokenizer_starts_a_text(form, opening):
+    tokenizer = load_tokenizer(None)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single=form, special_tokens=[("<a>", 1), ("<b>", 2)]
+    )
+    assert list(encode_documents(tokenizer, [["xy"]])) == [[*opening, 120, 121, 0]]
 
 
 def test_a_tokenizer_is_not_blamed_for_a_lack_of_memory(tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ def _encoder(tokenizer: Any) -> Callable[[list[_Piece]], Iterator[list[int]]]:
     """Each document starts as the tokenizer starts a text, and ends with its end-of-text token."""
     backend = tokenizer.backend_tokenizer
     lead_in = backend.encode(_LEAD_IN, add_special_tokens=False).ids
-    opening = [token for token in backend.encode("a").ids[:1] if token == tokenizer.bos_token_id]
+    opening = _opening(backend.encode("a"), tokenizer.bos_token_id)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def tokens_of(batch: list[_Piece]) -> Iterator[list[int]]:
@@ -77,6 +77,12 @@ def _encoder(tokenizer: Any) -> Callable[[list[_Piece]], Iterator[list[int]]]:
             yield ids + closing if piece.last else ids
 
     return tokens_of
+
+
+def _opening(encoding: Any, bos: int | None) -> list[int]:
+    """What the tokenizer puts before a text. GLM's has two such tokens, and calls neither `bos_token`."""
+    added = itertools.takewhile(bool, encoding.special_tokens_mask[:-1])
+    return encoding.ids[: len(list(added))] or [token for token in encoding.ids[:1] if token == bos]
 
 
 def _batches(source: Iterable[Document]) -> Iterator[list[_Piece]]:
