@@ -13,10 +13,11 @@ from drawbar.checkpoint import read_manifest
 from drawbar.checkpoint.model_files import saved_config
 from drawbar.folder import Owner, claim, committed_steps
 from drawbar.run import Run
+from drawbar.train.learner import Learner
 from drawbar.train.loop import train
 from drawbar.train.origin import origin, require_same_origin
 from drawbar.train.output import publish
-from drawbar.train.resuming import data_changed
+from drawbar.train.resuming import data_changed, shift_at
 from drawbar.train.sources import gather_sources
 from tests.ranks import run_ranks
 from tests.train.jobs import DROPPING, copy_of_step, one_rank, output, run_job
@@ -288,8 +289,40 @@ def test_the_log_says_what_is_trained_on_and_names_edits_that_change_its_order(t
         f"1,000 tokens from 2 files ({tmp_path}/a to {tmp_path}/b); 100 of 1,000 tokens are held out" in first
     )
     assert "0.80 epochs" in first
-    later = log_of(train_spec(data=data, steps=12, globalBatch=2), tmp_path / "job")
-    assert later.count("another order") == 1 and "train.globalBatch was 4 and is now 2" in later
+    later = log_of(train_spec(data=data, steps=12, globalBatch=2, seed=5), tmp_path / "job")
+    assert later.count("another order") == 1 and "train.seed was 0 and is now 5" in later
+    assert "0.84 epochs" in later
+
+
+def _sequences_of(starts, root):
+    seen, step = [], Learner.step
+
+    def noting(learner, number, batch):
+        seen[-1] += [row for part in batch.passes for row in part.inputs.tolist()]
+        return step(learner, number, batch)
+
+    with mock.patch.object(Learner, "step", noting):
+        for name, steps, size, options in starts:
+            seen.append([])
+            one_rank(train_spec(steps=steps, globalBatch=size), root / name, **options)
+    return seen
+
+
+def test_edits_of_the_global_batch_repeat_no_data_and_skip_none(tmp_path):
+    starts = [
+        ("steady", 6, 4, {}),
+        *[("edited", steps, size, {}) for steps, size in [(2, 2), (3, 7), (4, 7), (6, 3)]],
+        ("heir", 5, 6, {"init_from": "edited/step-000000004"}),
+        ("afresh", 1, 4, {"init_from": "edited/step-000000006", "init_weights_only": True}),
+    ]
+    ((steady, *edited, heir, afresh),) = run_ranks(1, _sequences_of, starts, tmp_path)
+    assert [row for start in edited for row in start] == steady
+    assert (heir, afresh) == (steady[18:], steady[:4])
+
+
+def test_a_checkpoint_that_names_no_global_batch_goes_on_by_its_step():
+    assert shift_at(10, {}, 8) == 0
+    assert shift_at(10, {"order": {"globalBatch": 2}}, 8) == -60
 
 
 def test_init_from_a_step_past_the_last_is_refused(finished):

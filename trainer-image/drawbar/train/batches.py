@@ -1,4 +1,4 @@
-"""Cuts the corpus into the batches of a step. They depend on the seed and the step alone."""
+"""Cuts the corpus into the batches of a step. Their order depends on the seed alone."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,8 +38,11 @@ class Batch:
 
 
 class Batches:
+    """`shift` is how many more sequences the earlier steps took than they would at this `globalBatch`."""
+
     def __init__(self, corpus: Corpus, spec: Train, rank: int, world_size: int) -> None:
         self._corpus, self._spec, self._rank, self._world_size = corpus, spec, rank, world_size
+        self.shift = 0
         length = spec.sequence_length
         # Text is counted in tokens here, and chat in conversations.
         self._size = len(corpus.tokens) if corpus.starts is None else len(corpus.starts) - 1
@@ -61,12 +64,12 @@ class Batches:
     @property
     def summary(self) -> str:
         unit = "tokens" if self._corpus.starts is None else "conversations"
-        epochs = self._spec.steps * self._spec.global_batch / self.per_epoch
+        epochs = max(0, self._taken_before(self._spec.steps)) / self.per_epoch
         return f"{self._size - self._split:,} of {self._size:,} {unit} are held out; {epochs:,.2f} epochs"
 
     def training(self, step: int) -> Batch:
-        size = self._spec.global_batch
-        return self._batch([self._training_span(step * size + index) for index in range(size)])
+        positions = range(self._taken_before(step), self._taken_before(step + 1))
+        return self._batch([self._training_span(position) for position in positions])
 
     def validation(self) -> Iterator[Batch]:
         """The same sequences each time, spread over the held-out part."""
@@ -74,6 +77,9 @@ class Batches:
         chosen = spread(self._held_out, self._spec.validation.batches * size)
         for start in range(0, len(chosen), size):
             yield self._batch([self._validation_span(index) for index in chosen[start : start + size]])
+
+    def _taken_before(self, step: int) -> int:
+        return step * self._spec.global_batch + self.shift
 
     def _training_span(self, position: int) -> Span:
         epoch, position = divmod(position, self.per_epoch)

@@ -18,7 +18,7 @@ from drawbar.train.origin import origin, require_same_origin
 from drawbar.train.output import check_output, write_output
 from drawbar.train.pretrained import load_pretrained
 from drawbar.train.ranks import Ranks, find_ranks, join
-from drawbar.train.resuming import data_record, data_warnings, require_steps_ahead
+from drawbar.train.resuming import SHIFT, data_record, data_warnings, require_steps_ahead, shift_at
 from drawbar.train.skeleton import build_skeleton
 from drawbar.train.sources import gather_sources
 from drawbar.train.weights import randomize
@@ -37,7 +37,6 @@ def train(spec: Train) -> None:
         sources = gather_sources(spec, cache)
         batches = Batches(sources.corpus, spec, ranks.rank, ranks.world_size)
         model = build_skeleton(sources.config)
-    log.info("the data is %s; %s", sources.corpus.summary, batches.summary)
     for warning in sources.corpus.earlier_warnings if ranks.rank == 0 else ():
         log.warning(warning)
     join(ranks)  # another worker may still be tokenizing, and torch has its own limit for this wait
@@ -48,6 +47,9 @@ def train(spec: Train) -> None:
     volume = saving.root if (saving := job_checkpointing()) else VOLUME_ROOT
     metadata = sources.description | data_record(sources.corpus, spec) | {"origin": origin(spec, volume)}
     with drawbar.Run(model=learner.model, optimizer=learner.optimizer, metadata=metadata) as run:
+        batches.shift = shift_at(run.completed, run.restored_metadata, spec.global_batch)
+        run.metadata[SHIFT] = batches.shift
+        log.info("the data is %s; %s", sources.corpus.summary, batches.summary)
         if run.resumed_from is None:
             _give_first_weights(model, spec, cache)
         elif run.restored_own:

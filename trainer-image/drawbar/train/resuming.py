@@ -7,6 +7,7 @@ from drawbar import FatalError
 from drawbar.train.corpus import Corpus
 from drawbar_api.train import Train
 
+SHIFT = "order_shift"
 _DIGESTS = ("corpus", "corpus_mask")
 
 
@@ -24,6 +25,12 @@ def data_record(corpus: Corpus, spec: Train) -> dict[str, Any]:
     }
 
 
+def shift_at(step: int, saved: Mapping[str, Any], global_batch: int) -> int:
+    """For `Batches`, so that the data goes on from where the checkpoint of that step left it."""
+    before = saved.get("order", {}).get("globalBatch", global_batch)
+    return int(saved.get(SHIFT, 0) + step * (before - global_batch)) if step else 0
+
+
 def data_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     # Checkpoints of earlier releases have no digest of the mask.
     return "corpus" not in saved or any(saved.get(name, now[name]) != now[name] for name in _DIGESTS)
@@ -34,7 +41,7 @@ def data_warnings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[
         before = f": it was {saved['corpus_size']}" if "corpus_size" in saved else ""
         yield f"the data is not what it was when the checkpoint was written{before}"
     for name, value in now["order"].items():
-        if (old := saved.get("order", {}).get(name, value)) != value:
+        if name != "globalBatch" and (old := saved.get("order", {}).get(name, value)) != value:
             yield (
                 f"train.{name} was {old} and is now {value}, which gives the data another order: "
                 "some of it will be repeated, and some skipped"
