@@ -533,3 +533,14 @@ def test_a_sharded_model_resumes_bit_for_bit(tmp_path):
     for calm, stopped, resumed in run_ranks(2, sharded, tmp_path):
         assert resumed == (4, calm[1])
         assert stopped[1] != calm[1]
+
+
+def test_metrics_are_saved_from_the_cpu_since_every_rank_loads_them():
+    class OnDevice:
+        def to(self, device):
+            return f"on {device}"
+
+    trainer, checkpoint = make_trainer([]), {}
+    trainer.callback_metrics["loss"] = OnDevice()
+    DrawbarCallback().on_save_checkpoint(trainer, None, checkpoint)
+    assert checkpoint["drawbar_metrics"] == {"loss": "on cpu"}

@@ -82,7 +82,8 @@ class DrawbarCallback(Callback):
         if self._cut_short:
             checkpoint[_CUT_SHORT] = self._fits
         # Schedulers and callbacks may ask for one before it is next logged.
-        checkpoint[_METRICS] = dict(trainer._logger_connector._callback_metrics)
+        # Sharded strategies load each tensor to where it was: all ranks would take room on rank 0's GPU.
+        checkpoint[_METRICS] = move_data_to_device(dict(trainer._logger_connector._callback_metrics), "cpu")
         checkpoint[_EPOCH_SHAPE] = epoch_shape(trainer)
 
     def on_load_checkpoint(
