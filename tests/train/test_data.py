@@ -338,3 +338,32 @@ def test_a_file_that_grows_during_the_tokenizing_is_trained_on_with_a_warning(tm
     monkeypatch.setattr(Tokenizing, "write_whole", lambda *given: (write(*given), written(path, TEXT * 2)))
     assert corpus_of(path).tokens.tobytes() == TEXT.encode() + b"\0"
     assert "a.txt grew while" in caplog.text
+
+
+def while_tokenizing(monkeypatch, happen):
+    write = Tokenizing.write_whole
+    monkeypatch.setattr(Tokenizing, "write_whole", lambda *arguments: (write(*arguments), happen()))
+
+
+def test_a_tokenizer_that_is_edited_during_the_tokenizing_leaves_no_tokens(tmp_path, monkeypatch):
+    path, folder = written(tmp_path / "a.txt", TEXT), save_tokenizer(tmp_path / "tokenizer")
+    while_tokenizing(monkeypatch, lambda: written(folder / "chat_template.jinja", "{{ messages }}"))
+    with pytest.raises(RuntimeError, match=r"the tokenizer in .* changed"):
+        corpus_of(path, tokenizer=folder)
+    assert not list(tmp_path.rglob("corpus.json"))
+
+
+def test_a_log_beside_the_tokenizer_may_change_during_the_tokenizing(tmp_path, monkeypatch):
+    path, folder = written(tmp_path / "a.txt", PROSE), save_tokenizer(tmp_path / "tokenizer")
+    while_tokenizing(monkeypatch, lambda: written(folder / "log.txt", "tokenizing"))
+    assert corpus_of(path, tokenizer=folder).tokens[:-1].tolist() == load_tokenizer(folder).encode(PROSE)
+
+
+def test_what_is_hidden_or_no_file_beside_a_tokenizer_does_not_renew_the_tokens(tmp_path):
+    path, folder = written(tmp_path / "a.txt", TEXT), save_tokenizer(tmp_path / "tokenizer")
+    first = corpus_of(path, tokenizer=folder).folder
+    for name in (".git", "v1.0"):
+        (folder / name).mkdir()
+    written(folder / ".DS_Store", "x")
+    (folder / "old.bin").symlink_to("gone")
+    assert corpus_of(path, tokenizer=folder).folder == first

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from drawbar.train import parts
+from drawbar.train import corpus, parts
 from drawbar.train.tokenizing import Tokenizing
 from tests.ranks import start_process
 from tests.train.chats import answer, question
@@ -143,6 +143,35 @@ def test_parts_of_data_that_has_changed_since_are_not_used(tmp_path, one_file_a_
     assert corpus_of(*files).tokens.tobytes().startswith(b"new\n\0")
 
 
+@pytest.mark.parametrize("name", ["tokens", "losses.json", "warnings.json", "sizes.json"])
+def test_parts_that_were_cut_short_are_made_again(tmp_path, one_file_a_part, name):
+    files = texts(tmp_path)
+    start_process(_die_in_the_third_part, files).join()
+    for part in parts.finished(next(tmp_path.rglob("*.kept"))):
+        os.truncate(part / name, 1)
+    assert corpus_of(*files).tokens.tobytes() == TOKENS
+
+
+@pytest.mark.parametrize("library", ["transformers", "tokenizers"])
+def test_parts_that_another_release_of_a_library_made_are_not_used(
+    tmp_path, monkeypatch, one_file_a_part, library
+):
+    files = texts(tmp_path)
+    start_process(_die_in_the_third_part, files).join()
+    monkeypatch.setattr(getattr(corpus, library), "__version__", "99.0.0")
+    tokenized = at_part(monkeypatch.setattr, None)
+    assert corpus_of(*files).tokens.tobytes() == TOKENS
+    assert len(tokenized) == 4
+
+
+def test_the_checks_warnings_outlast_a_restart(tmp_path, caplog, one_file_a_part):
+    files = [*texts(tmp_path), written(tmp_path / "100%s.txt", "")]
+    start_process(_die_in_the_third_part, files).join()
+    corpus_of(*files)
+    assert f"{files[-1]} holds no text" in caplog.messages
+    assert corpus_of(*files).earlier_warnings == [f"{files[-1]} holds no text"]
+
+
 def failing(fault):
     def fail(_):
         raise fault
@@ -199,12 +228,14 @@ def test_data_with_nothing_to_learn_in_any_part_is_refused_and_leaves_nothing(tm
     assert left_in_cache(tmp_path) == [".lock"]
 
 
-@pytest.mark.parametrize(("free", "begun", "made"), [(770, False, 1), (790, False, 4), (0, True, 4)])
-def test_the_first_part_tells_whether_all_will_fit(tmp_path, monkeypatch, free, begun, made):
+@pytest.mark.parametrize(
+    ("free", "left", "made"), [(770, None, 1), (790, None, 4), (0, "part-1", 4), (770, "part-1.draft-1", 1)]
+)
+def test_the_first_part_tells_whether_all_will_fit(tmp_path, monkeypatch, free, left, made):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     (draft := tmp_path / "thing.draft-1").mkdir()
-    if begun:  # the room is then partly taken by parts
-        (tmp_path / "thing.kept").mkdir()
+    if left:  # once a part is finished, the room is partly taken by parts
+        (tmp_path / "thing.kept" / left).mkdir(parents=True)
     make, join = Mock(side_effect=lambda _, part: written(part / "file", "x" * 100)), Mock()
     joined = parts.made_in_parts(draft, each_alone(texts(tmp_path), None), "making", make, join)
     assert make.call_count == made

@@ -9,20 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
+import transformers
 from numpy.typing import NDArray
 
 from drawbar.signs import getting_on
 from drawbar.train import parts, pieces
 from drawbar.train.cache import discard, kept_beside, made_once, stamps
 from drawbar.train.conversations import read_conversations
-from drawbar.train.corpus_notes import has_its_sizes, kept_warnings, record_sizes, warnings_kept_in
+from drawbar.train.corpus_notes import (
+    has_its_sizes,
+    keep_warnings,
+    kept_warnings,
+    record_sizes,
+    warnings_kept_in,
+)
 from drawbar.train.finding import find_files
 from drawbar.train.hub import MORE_TEMPLATES
 from drawbar.train.misnamed import check_names
 from drawbar.train.renderer import Renderer
 from drawbar.train.screening import Screen
 from drawbar.train.text import documents
-from drawbar.train.tokenizer import load_tokenizer
+from drawbar.train.tokenizer import behaviour, load_tokenizer
 from drawbar.train.tokenizing import Tokenizing
 from drawbar_api.train import Data
 
@@ -59,10 +67,11 @@ class Corpus:
 def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None, cache: Path) -> Corpus:
     files = find_files(data.files or [])
     chat, stamped = data.format == "Chat", stamps(files)
+    tokenizer_stamps = _tokenizer_stamps(tokenizer_folder)
     key = {
         "version": _VERSIONS[data.format],
         "files": stamped or sys.version,
-        "tokenizer": tokenizer_folder and stamps(_tokenizer_files(tokenizer_folder)),
+        "tokenizer": tokenizer_stamps,
         "reading": [data.format, sequence_length if chat else data.text_field],
     }
     if tokenizer_folder and pieces.needs_converting(tokenizer_folder):
@@ -70,22 +79,20 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
 
     made_here = False
 
-    def tokenize(folder: Path) -> None:
-        tokenizer = load_tokenizer(tokenizer_folder)
-        tokenizing = Tokenizing(data, sequence_length, tokenizer)
-        if not parts.were_begun(folder):  # they are begun only once the check has passed
-            _check(files, data, tokenizer)
-        groups = parts.in_groups(files, [size for _, size, _ in stamped])
-        if not (
-            groups and parts.made_in_parts(folder, groups, _DOING, tokenizing.write_part, tokenizing.join)
-        ):
-            tokenizing.write_whole(files, folder)
-
     def write(folder: Path) -> None:
         nonlocal made_here
-        with warnings_kept_in(folder):
-            tokenize(folder)
+        tokenizer = load_tokenizer(tokenizer_folder)
+        with warnings_kept_in(folder) as warnings:
+            _check_once(files, data, tokenizer, folder)
+            groups = parts.in_groups(files, [size for _, size, _ in stamped])
+            tokenizing = Tokenizing(data, sequence_length, tokenizer)
+            if not (groups and _made_in_parts(folder, groups, tokenizing, warnings)):
+                tokenizing.write_whole(files, folder)
         _require_unchanged(stamped, files, folder)
+        # The result gets the tokenizer as it is now. Other files of its folder, such as a log, may change.
+        is_touched = _tokenizer_stamps(tokenizer_folder) != tokenizer_stamps
+        if is_touched and behaviour(load_tokenizer(tokenizer_folder)) != behaviour(tokenizer):
+            raise _changed(f"the tokenizer in {tokenizer_folder} changed while it was in use", folder)
         record_sizes(folder)
         made_here = True
 
@@ -103,18 +110,50 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
     )
 
 
+def _made_in_parts(
+    draft: Path, groups: list[parts.Group], tokenizing: Tokenizing, warnings: list[str]
+) -> bool:
+    def make(files: Sequence[Path], part: Path) -> None:
+        tokenizing.write_part(files, part)
+        keep_warnings(part, warnings)
+        record_sizes(part)
+
+    # Their releases give other tokens from the same files.
+    libraries = [transformers.__version__, tokenizers.__version__]
+    return parts.made_in_parts(
+        draft, groups, _DOING, make, tokenizing.join, made_with=libraries, is_whole=has_its_sizes
+    )
+
+
 def _require_unchanged(stamped: list[tuple[str, int, int]], files: list[Path], draft: Path) -> None:
     """A file that is written anew looks cut short to whoever is reading it. A restart may find it whole."""
     for before, now in zip(stamped, stamps(files), strict=True):
         if now[1] > before[1]:  # it may grow for ever
             log.warning("%s grew while it was being tokenized, so its end is left out", now[0])
         elif before != now:
-            discard([kept_beside(draft)])
-            raise RuntimeError(f"{now[0]} changed while it was being tokenized")
+            raise _changed(f"{now[0]} changed while it was being tokenized", draft)
 
 
-def _tokenizer_files(folder: Path) -> list[Path]:
-    return [*sorted(folder.glob("*.*")), *sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
+def _changed(what: str, draft: Path) -> Exception:
+    discard([kept_beside(draft)])
+    return RuntimeError(what)
+
+
+def _tokenizer_stamps(folder: Path | None) -> list[tuple[str, int, int]] | None:
+    if folder is None:
+        return None
+    # Not what is hidden: `git status` is enough to change .git.
+    found = [*sorted(folder.glob("[!.]*.*")), *sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
+    return stamps(path for path in found if path.is_file())
+
+
+def _check_once(files: list[Path], data: Data, tokenizer: Any, draft: Path) -> None:
+    """A part is made only after the check, and keeps its warnings."""
+    if done := parts.finished(draft):
+        for warning in kept_warnings(done[0]):
+            log.warning(warning)
+    else:
+        _check(files, data, tokenizer)
 
 
 def _check(files: list[Path], data: Data, tokenizer: Any) -> None:

@@ -43,16 +43,23 @@ class _Keeper(logging.Handler):
 
 
 @contextlib.contextmanager
-def warnings_kept_in(folder: Path) -> Iterator[None]:
-    """Or only the first job to use the data would be told."""
+def warnings_kept_in(folder: Path) -> Iterator[list[str]]:
+    """Or only the first job to use the data would be told. Yields those given so far."""
     keeper, logger = _Keeper(), logging.getLogger("drawbar.train")
     logger.addHandler(keeper)
     try:
-        yield
+        yield keeper.messages
     finally:
         logger.removeHandler(keeper)
-    (folder / _WARNINGS).write_text(json.dumps(list(dict.fromkeys(keeper.messages))))
+    keep_warnings(folder, keeper.messages)
+
+
+def keep_warnings(folder: Path, messages: list[str]) -> None:
+    (folder / _WARNINGS).write_text(json.dumps(list(dict.fromkeys(messages))))
 
 
 def kept_warnings(folder: Path) -> list[str]:
-    return list(json.loads((folder / _WARNINGS).read_bytes())) if (folder / _WARNINGS).exists() else []
+    try:
+        return list(json.loads((folder / _WARNINGS).read_bytes()))
+    except (FileNotFoundError, ValueError):  # a damaged part is found later, and made again
+        return []

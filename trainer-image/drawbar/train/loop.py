@@ -79,7 +79,8 @@ def train(spec: Train) -> None:
 def _check_same_data(ranks: Ranks, digest: int) -> None:
     if ranks.least(digest, -digest) != [digest, -digest]:
         raise FatalError(
-            "DataDiffers", "train.data gives the workers different tokens: all must see the same files"
+            "DataDiffers",
+            "train.data gives the ranks different tokens: all must see the same files, at the same size",
         )
 
 

@@ -45,9 +45,26 @@ def were_begun(draft: Path) -> bool:
     return is_made(kept_beside(draft))
 
 
-def made_in_parts(draft: Path, groups: Sequence[Group], doing: str, make: Make, join: Make) -> bool:
-    """False if the volume does not allow it. One pass, which needs half the room, may still do."""
-    kept, is_first_try = kept_beside(draft), not were_begun(draft)
+def finished(draft: Path) -> list[Path]:
+    found = kept_beside(draft).glob("part-*") if were_begun(draft) else ()
+    return [path for path in found if not path.suffix]  # drafts and locks have one
+
+
+def made_in_parts(
+    draft: Path,
+    groups: Sequence[Group],
+    doing: str,
+    make: Make,
+    join: Make,
+    *,
+    made_with: object = None,
+    is_whole: Callable[[Path], bool] = lambda _: True,
+) -> bool:
+    """False if the volume does not allow it. One pass, which needs half the room, may still do.
+
+    Parts that were `made_with` something else are not used.
+    """
+    kept, is_first_try = kept_beside(draft), not finished(draft)
     lookups.fresh_status(draft)  # a maker that finished first has removed it
     try:
         kept.mkdir(exist_ok=True)
@@ -55,7 +72,8 @@ def made_in_parts(draft: Path, groups: Sequence[Group], doing: str, make: Make, 
         for number, group in enumerate(groups, 1):
             now = f"{doing}, part {number} of {len(groups)}"
             fill = functools.partial(_logged, now, make, group.files)
-            parts.append(made_once(kept, "part", [str(path) for path in group.files], now, fill))
+            key = [made_with, [str(path) for path in group.files]]
+            parts.append(made_once(kept, "part", key, now, fill, is_whole))
             if is_first_try and number == 1:
                 _require_room(parts[0], sum(each.size for each in groups) / group.size)
         join(parts, draft)

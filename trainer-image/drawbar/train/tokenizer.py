@@ -33,6 +33,13 @@ def load_as_others_will(folder: Path) -> Any:
     return _usable(_automatic, folder)
 
 
+def behaviour(tokenizer: Any) -> object:
+    """Equal for tokenizers that give the same tokens by the same rules."""
+    templates = tokenizer.chat_template
+    by_name = templates if isinstance(templates, dict) else {"default": templates}
+    return tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, by_name
+
+
 def _usable(load: Callable[[Path], Any], folder: Path) -> Any:
     try:
         tokenizer = load(folder)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from drawbar import FatalError
-from drawbar.train.tokenizer import load_as_others_will
+from drawbar.train.tokenizer import behaviour, load_as_others_will
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _write(tokenizer: Any, copies: list[Path], folder: Path) -> bool:
         settings.setdefault("model_input_names", tokenizer.model_input_names)
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
     try:
-        return _behaviour(load_as_others_will(folder)) == _behaviour(tokenizer)
+        return behaviour(load_as_others_will(folder)) == behaviour(tokenizer)
     except FatalError:
         return False
 
@@ -67,9 +67,3 @@ def _for_both_versions(settings: dict[str, Any], loaded_as: str) -> dict[str, An
         extra, older = settings.pop("extra_special_tokens"), settings.get("additional_special_tokens") or []
         settings["additional_special_tokens"] = older + [token for token in extra if token not in older]
     return settings
-
-
-def _behaviour(tokenizer: Any) -> object:
-    templates = tokenizer.chat_template
-    by_name = templates if isinstance(templates, dict) else {"default": templates}
-    return tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, by_name
