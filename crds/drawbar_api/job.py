@@ -81,6 +81,8 @@ def _describe(error: ErrorDetails) -> str:
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
         message = "unknown field"
+    elif error["type"] == "string_type" and isinstance(error["input"], int | float):
+        message = "must be text: put it in quotes"
     elif error["type"] == "model_type":
         message = "must be a mapping"
     elif error["type"] == "string_pattern_mismatch" and "(ms|s|m|h)" in message:

@@ -10,6 +10,7 @@ from typing import Any
 from drawbar_api.job import InvalidJob, TrainingJob, parse_job
 from drawbar_api.kubectl_yaml import YamlError, as_in_json, load_all
 from drawbar_api.names import KIND
+from drawbar_api.slips import describe_slips
 
 _SPACE = re.compile(r"\s*")
 
@@ -51,6 +52,8 @@ def only_job(documents: list[dict[str, Any]], path: str | Path) -> TrainingJob:
         raise BadManifest(f"{path}: no object of kind {KIND}" + (f", only {kinds}" if kinds else ""))
     if len(jobs) > 1:
         raise BadManifest(f"{path}: {len(jobs)} objects of kind {KIND}; give a file with one")
+    if slips := describe_slips(jobs[0]):
+        raise BadManifest(f"{path}: {slips}")
     try:
         return parse_job(jobs[0])
     except InvalidJob as error:

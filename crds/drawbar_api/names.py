@@ -11,6 +11,7 @@ WORKER_LABEL = f"{GROUP}/worker"
 SPARE = "spare"  # the worker label of a pod that has no index yet
 CHECKPOINT_REQUEST_ANNOTATION = f"{GROUP}/checkpoint-request"
 REVISION_ANNOTATION = f"{GROUP}/revision"
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 SCHEDULING_GATE = f"{GROUP}/gang"
 

@@ -125,3 +125,27 @@ def test_a_file_without_exactly_one_good_job_is_refused(tmp_path, content, cause
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(BadManifest, match="absent: No such file"):
         read_job(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("right", "typed", "cause"),
+    [
+        ("count: 2.0", "count:2", "spec.workers has a key 'count:2' with no value"),
+        ("count: 2.0", "count 2", "'count 2'"),
+        ("count: 2.0", "count: 1,024", "spec.workers has a key '20'"),
+        ("learningRate: 3e-4", "learningRate=3e-4", "'learningRate=3e-4'"),
+        ("name: a", "name: a, namespace:team", "metadata has a key 'namespace:team'"),
+        ("pretrained: some/model", "config: {model_type: llama, hidden_size:8}", "'hidden_size:8'"),
+        ("spec:", "spec:\n  env: [{name: HCA, value: mlx5_0,mlx5_1}]", r"spec.env\[0\] has a key 'mlx5_1'"),
+        ("spec:", "spec:\n  env: [{name: RATE, value: 3e-4}]", "value: must be text: put it in quotes"),
+    ],
+)
+def test_a_slip_within_braces_is_refused(tmp_path, right, typed, cause):
+    with pytest.raises(BadManifest, match=cause):
+        read_job(written(tmp_path, JOB.replace(right, typed)))
+
+
+def test_fields_may_be_left_empty(tmp_path):
+    text = JOB.replace("spec:", "spec:\n  image:\n  env: [{name: A, value: , valueFrom: null}]")
+    spec = read_job(written(tmp_path, text.replace("pretrained: some/model", "config: {a: null}"))).spec
+    assert (spec.image, spec.env[0].name, spec.train.model.config) == (None, "A", {"a": None})

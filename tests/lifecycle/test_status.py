@@ -3,6 +3,7 @@
 import pytest
 
 from drawbar_api import wire
+from drawbar_api.names import LAST_APPLIED
 from drawbar_operator.lifecycle import is_urgent, time_spent
 from tests.lifecycle.scene import Scene
 from tests.tables import table
@@ -147,3 +148,21 @@ def test_a_job_that_is_being_deleted_is_left_to_the_garbage_collector():
     scene.raw["metadata"]["deletionTimestamp"] = "2027-01-05T10:00:00Z"
 
     assert len(scene.edit().change(0, gone=True).pods) == 2
+
+
+def applied(text):
+    scene = Scene()
+    scene.raw["metadata"]["annotations"] = {LAST_APPLIED: text}
+    return scene.edit().steps(2).wait(60)
+
+
+def test_a_setting_that_kubectl_dropped_is_warned_of_once_and_the_job_runs():
+    scene = applied('{"spec": {"env": null, "workers": {"count:2": null}}}')
+    (warning,) = scene.noted("SettingsDropped")
+    assert "spec.workers has a key 'count:2' with no value" in warning
+    assert scene.status.phase == "Running"
+
+
+@pytest.mark.parametrize("text", ['{"spec": {"env": null}}', "", "7", "[" * 9999], ids=lambda text: text[:9])
+def test_no_other_record_of_kubectls_is_warned_of(text):
+    assert not applied(text).noted("SettingsDropped")

@@ -36,7 +36,6 @@ _NOT_IN_POD = {
     "hostname": "Drawbar names the hosts",
     "subdomain": "Drawbar names the hosts",
 }
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def translate(raw: Any, entrypoint: list[str]) -> tuple[Json, list[str]]:
@@ -61,7 +60,7 @@ def _metadata(source: Metadata, notes: list[str]) -> Json:
     name = source.name or (source.generate_name or "").rstrip("-.")
     if not source.name:
         notes.append("metadata.generateName: made the name, since a job finds its checkpoints by its name")
-    annotations = {key: value for key, value in source.annotations.items() if key != _LAST_APPLIED}
+    annotations = {key: value for key, value in source.annotations.items() if key != names.LAST_APPLIED}
     return {"name": name} | _set(namespace=source.namespace, labels=source.labels, annotations=annotations)
 
 

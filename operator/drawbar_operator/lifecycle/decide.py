@@ -1,5 +1,6 @@
 """One pass over one job."""
 
+from drawbar_api.slips import applied_slips
 from drawbar_operator.lifecycle import attempt, conditions, finish, gang, goodput, nodes, progress, startup
 from drawbar_operator.lifecycle.directives import directives
 from drawbar_operator.lifecycle.draft import Draft
@@ -42,6 +43,8 @@ def _notice_edit(draft: Draft) -> None:
     status.observed_generation = draft.job.metadata.generation
     if status.phase == "Succeeded":
         return
+    if slips := applied_slips(draft.job.metadata.annotations):
+        draft.note("SettingsDropped", f"kubectl apply left out part of the manifest: {slips}", warning=True)
     control.consecutive_failures, control.not_before, control.edited_at = 0, 0, draft.now
     control.failed_on, control.suspect = [], None
     if status.phase == "Failed":
