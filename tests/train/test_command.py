@@ -36,3 +36,10 @@ def test_a_job_trains_on_enough_data_for_its_rank_to_fork(tmp_path):
     train = train_spec(data={"files": ["chat.jsonl"], "format": "Chat"}, sequenceLength=32).to_json()
     status = run_on_two_ranks(tmp_path, train, exit_code=0)
     assert (status["phase"], status["attempt"]) == ("Succeeded", 1)
+
+
+def test_the_trainer_runs_no_python_file_of_the_current_folder(tmp_path):
+    for name in ("profile", "transformers"):
+        written(tmp_path / f"{name}.py", "open('ran', 'w')")
+    status = run_on_two_ranks(tmp_path, train_spec().to_json(), exit_code=0)
+    assert (status["attempt"], (tmp_path / "ran").exists()) == (1, False)

@@ -11,7 +11,8 @@ def program_environment(program: wire.Program, inherited: Mapping[str, str]) -> 
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if program.ranks > 1:
         defaults["OMP_NUM_THREADS"] = "1"
-    train = {} if program.train is None else {names.TRAIN_ENV: program.train}
+    # `python -m` would let a tokenize.py in the current folder stand in for the module, and run it.
+    train = {} if program.train is None else {names.TRAIN_ENV: program.train, "PYTHONSAFEPATH": "1"}
     return {**defaults, **inherited, **train, "LOCAL_WORLD_SIZE": str(program.ranks)}
 
 
