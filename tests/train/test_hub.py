@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import hashlib
 import json
 import os
 import re
@@ -40,7 +41,7 @@ class Serving(Refusing):
     def do_HEAD(self):
         named = re.search("[0-9a-f]{40}", self.path.replace("/v9", TAGGED))
         commit = named[0] if named else self.server.commit
-        name = self.path.partition(f"/resolve/{commit}/")[2]
+        name = self.path.replace("/main/", f"/{commit}/").partition(f"/resolve/{commit}/")[2]
         if "/tree/" in self.path:
             reply = [
                 {"type": "file", "path": each, "size": len(each + commit), "oid": commit} for each in FILES
@@ -49,7 +50,8 @@ class Serving(Refusing):
             reply = {"id": "org/model", "sha": commit}
         body = (name + commit if name else json.dumps(reply)).encode()
         self.send_response(501 if name in self.server.failing else 200)
-        for header, value in {"Content-Length": len(body), "ETag": commit, "X-Repo-Commit": commit}.items():
+        tag = hashlib.sha256(body).hexdigest()
+        for header, value in {"Content-Length": len(body), "ETag": tag, "X-Repo-Commit": commit}.items():
             self.send_header(header, str(value))
         self.end_headers()
         return body
@@ -228,3 +230,26 @@ def test_a_cache_that_records_no_commit_still_needs_no_network(server, settings,
     (settings / "COMMIT").unlink()
     server.RequestHandlerClass, server.answer = Refusing, (501, "")
     assert hub.fetch_weights("org/model", None, tmp_path) == weights
+
+
+@pytest.fixture
+def offline(server, monkeypatch, tmp_path):
+    """With a cache of the user's own, which the hub's client has filled."""
+    server.RequestHandlerClass = Serving
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "own"))
+    for name in ("config.json", SHARDS[0]):
+        huggingface_hub.HfApi().hf_hub_download("org/model", name)
+    hub.fetch("org/fetched", None, hub.SETTINGS, tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+def test_offline_a_model_comes_from_the_users_own_cache_unless_the_volume_has_it(offline, tmp_path):
+    settings = hub.fetch("org/model", None, hub.SETTINGS, tmp_path)
+    assert (settings / "config.json").read_text() == "config.json" + "a" * 40
+    assert (hub.fetch_weights("org/model", None, tmp_path) / SHARDS[0]).read_text() == SHARDS[0] + "a" * 40
+    assert hub.fetch("org/fetched", None, hub.SETTINGS, tmp_path).parent == tmp_path
+
+
+@pytest.mark.parametrize(("name", "revision"), [("org/other", None), ("org/model", "v9")])
+def test_offline_a_model_that_is_in_no_cache_is_fatal(offline, tmp_path, name, revision):
+    assert "HF_HUB_OFFLINE" in fatal("ModelNotFound", hub.fetch, name, revision, hub.SETTINGS, tmp_path)

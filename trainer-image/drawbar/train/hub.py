@@ -6,7 +6,13 @@ import os
 import shutil
 from pathlib import Path
 
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import (
+    HFValidationError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from drawbar import FatalError, lookups
 from drawbar.train.cache import kept_beside, made_once
@@ -53,9 +59,24 @@ def fetch(
             ) from None
         (draft / _COMMIT).write_text(commit)
 
-    folder = made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", fill)
+    try:
+        folder = made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", fill)
+    except OfflineModeIsEnabled:
+        return _in_the_users_cache(name, revision)
     shutil.rmtree(kept_beside(folder), ignore_errors=True)
     return folder
+
+
+def _in_the_users_cache(name: str, revision: str | None) -> Path:
+    """Used where it is. It may lack files, so a copy could not stand for a download."""
+    for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+        if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
+            return Path(found).parent.absolute()
+    at = f" at {revision}" if revision else ""
+    raise FatalError(
+        "ModelNotFound",
+        f"HF_HUB_OFFLINE is set, and {name}{at} is neither a folder nor in Hugging Face's cache",
+    )
 
 
 def _wanted(patterns: list[str], files: list[str]) -> list[str]:
