@@ -1,5 +1,6 @@
 # A Hugging Face `Trainer` script, with `DrawbarCallback`.
-# From the repository's root: drawbar run examples/hf-trainer.yaml --dir checkpoints
+# After `pip install accelerate`, from the repository's root:
+#   drawbar run examples/hf-trainer.yaml --dir checkpoints
 # In a cluster, the image must hold the script, Drawbar and accelerate.
 apiVersion: drawbar.dev/v1alpha1
 kind: TrainingJob

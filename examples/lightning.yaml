@@ -1,5 +1,6 @@
 # A Lightning script, with `DrawbarCallback`.
-# From the repository's root: drawbar run examples/lightning.yaml --dir checkpoints
+# After `pip install lightning`, from the repository's root:
+#   drawbar run examples/lightning.yaml --dir checkpoints
 # In a cluster, the image must hold the script, Drawbar and lightning.
 apiVersion: drawbar.dev/v1alpha1
 kind: TrainingJob

@@ -1,5 +1,6 @@
 # Your own PyTorch loop, under `drawbar.Run`.
-# From the repository's root: drawbar run examples/own-loop.yaml --dir checkpoints
+# After `pip install torchdata`, from the repository's root:
+#   drawbar run examples/own-loop.yaml --dir checkpoints
 # In a cluster, the image must hold the script, Drawbar and torchdata.
 apiVersion: drawbar.dev/v1alpha1
 kind: TrainingJob

@@ -32,8 +32,15 @@ def checkpoints_in(folder: Path) -> list[Path]:
         nearby = others_in(folder)
     except OSError as error:
         raise BadInput(printable(str(error))) from None
-    advice = f"; name one, such as {nearby[0]}" if nearby else ""
+    advice = f"; name one, such as {nearby[0]}" if nearby else advice_on_jobs_below(folder)
     raise BadInput(printable(f"{folder} is neither a checkpoint nor a job's folder that has one{advice}"))
+
+
+def advice_on_jobs_below(folder: Path) -> str:
+    """For the folder of `drawbar run --dir`, or a namespace's within it."""
+    steps = (path for depth in ("*/step-*", "*/*/step-*") for path in folder.glob(depth))
+    first = next((path for path in steps if step_of(path) is not None), None)
+    return f"; name a job's folder, such as {first.parent}" if first else ""
 
 
 def summarize(folder: Path, verify: bool) -> Summary:

@@ -122,6 +122,12 @@ def test_a_command_that_cannot_be_run_is_fatal(worker, command):
     assert command[-1] in failure.message
 
 
+def test_a_script_with_windows_line_endings_is_not_called_missing(worker):
+    (script := worker.folder / "start.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    script.chmod(0o755)
+    assert "Windows line endings" in worker.run(["./start.sh"]).failure.message
+
+
 def test_references_to_variables_are_expanded_as_in_a_containers_command(worker):
     worker.run([*python("import sys; print(sys.argv[1:])"), "out-$(RANK)", "$$(RANK)", "$(UNSET) $$ $RANK"])
     assert worker.printed(r"^\[.*") == ["['out-0', '$(RANK)', '$(UNSET) $$ $RANK']"]

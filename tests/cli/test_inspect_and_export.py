@@ -132,3 +132,11 @@ def test_export_refuses_a_damaged_checkpoint(job, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     result = drawbar("export", job, tmp_path / "out", "--config", tmp_path)
     assert (result.exit_code, (tmp_path / "out").exists()) == (1, False)
+
+
+@pytest.mark.parametrize("above", ["volume", "volume/team"])
+def test_a_folder_above_a_jobs_is_answered_with_the_jobs(job, tmp_path, above):
+    (tmp_path / "volume/team").mkdir(parents=True)
+    job = job.rename(tmp_path / "volume/team/job")
+    for result in drawbar("inspect", tmp_path / above), drawbar("export", tmp_path / above, tmp_path / "out"):
+        assert (result.exit_code, f"such as {job}" in result.stderr) == (2, True)

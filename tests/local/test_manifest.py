@@ -143,3 +143,11 @@ def test_required_gds_is_refused_with_the_cause_where_it_cannot_work(tmp_path):
 def test_what_a_shell_would_spoil_is_remarked_on(launch, ranks, line, expected):
     job = parse_job(manifest(command=["sh", "-c", line], launch=launch, workers={"ranksPerWorker": ranks}))
     assert [expected in remark for remark in shell_remarks(job.spec)] == ([True] if expected else [])
+
+
+def test_the_trainers_paths_may_start_in_the_home_folder():
+    data = {"files": ["~/a/*.txt", "b/~/c"], "tokenizer": "~/words"}
+    job = parse_job(manifest(train={"model": {"pretrained": "~/model"}, "data": data, "steps": 1}))
+    train = localize(job, "/v", "uid", 0, "/home/[me]").spec.train
+    assert train.data.files == ["/home/[[]me]/a/*.txt", "b/~/c"]
+    assert (train.data.tokenizer, train.model.pretrained) == ("/home/[me]/words", "/home/[me]/model")

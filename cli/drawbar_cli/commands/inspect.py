@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from drawbar.folder.layout import SET_ASIDE, committed_steps, epochs, is_checkpoint, others_in, step_name
-from drawbar_cli.checkpoints import Summary, summarize
+from drawbar_cli.checkpoints import Summary, advice_on_jobs_below, summarize
 from drawbar_cli.errors import AnswerIsNo, BadInput
 from drawbar_cli.fresh_path import FreshPath
 from drawbar_cli.terminal import printable
@@ -54,7 +54,9 @@ def _find(folder: Path) -> list[Path]:
     steps = [folder / step_name(step) for step in committed_steps(folder)]
     found = list(dict.fromkeys([*steps, *others_in(folder)]))
     if not found and not epochs(folder):
-        raise BadInput(printable(f"{folder} is not a checkpoint, and holds none"))
+        raise BadInput(
+            printable(f"{folder} is not a checkpoint, and holds none{advice_on_jobs_below(folder)}")
+        )
     return found
 
 

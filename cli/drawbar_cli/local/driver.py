@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from drawbar.agent import processes
+from drawbar.agent.command import cannot_run
 from drawbar.agent.rendezvous import ReservedPort
 from drawbar_api import wire
 from drawbar_api.status import JobStatus
@@ -152,5 +153,4 @@ class Driver:
         try:
             self._workers.start(pod, command, environment, f"[worker {index}] " if size > 1 else "")
         except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            self._blocker = Problem("CannotRun", f"cannot run {command[0]}: {cause}", fatal=True)
+            self._blocker = Problem("CannotRun", cannot_run(command[0], error), fatal=True)

@@ -25,7 +25,7 @@ _CLUSTER_ONLY = (
 )
 
 
-def localize(job: TrainingJob, volume: str, uid: str, now: float) -> TrainingJob:
+def localize(job: TrainingJob, volume: str, uid: str, now: float, home: str = "~") -> TrainingJob:
     """A new job with no past, whose paths on the volume lead into the folder `volume`."""
     spec = job.spec.to_json()
     spec["workers"]["spares"], spec["recovery"]["replaceStragglers"] = 0, False
@@ -40,13 +40,19 @@ def localize(job: TrainingJob, volume: str, uid: str, now: float) -> TrainingJob
     if job.spec.train:
         data, model = spec["train"]["data"], spec["train"]["model"]
         if "files" in data:
-            data["files"] = [_moved(pattern, glob.escape(volume)) for pattern in data["files"]]
+            data["files"] = [
+                _path(pattern, glob.escape(volume), glob.escape(home)) for pattern in data["files"]
+            ]
         for part, field in ((data, "tokenizer"), (model, "pretrained")):
             if field in part:
-                part[field] = _moved(part[field], volume)
+                part[field] = _path(part[field], volume, home)
     metadata = {"name": job.metadata.name, "namespace": job.metadata.namespace}
     metadata |= {"uid": uid, "creationTimestamp": format_time(now)}
     return parse_job({"apiVersion": job.api_version, "kind": job.kind, "metadata": metadata, "spec": spec})
+
+
+def _path(text: str, volume: str, home: str) -> str:
+    return home + text[1:] if text.startswith("~/") else _moved(text, volume)
 
 
 def _moved(text: str, volume: str) -> str:

@@ -28,9 +28,10 @@ LOCK_FILE = ".drawbar-run.lock"
 
 
 def run(manifest: str, volume: Path, simulate_gpus: bool) -> int:
+    home = os.path.expanduser("~")  # noqa: PTH111 - Path raises for a user who has none
     try:
         written = read_job(manifest)
-        job = localize(written, str(volume), str(uuid.uuid4()), time.time())
+        job = localize(written, str(volume), str(uuid.uuid4()), time.time(), home)
         launch = Launch(job, volume, gpus.allot(job.spec, simulate_gpus))
         launch.variables({})  # refuses a bad `env` before anything starts
     except InvalidJob as error:

@@ -22,6 +22,13 @@ def expand_command(command: Sequence[str], variables: Mapping[str, str]) -> tupl
     return tuple(re.sub(r"\$?\$\(\w+\)", lambda m: expand(m[0], variables), word) for word in command)
 
 
+def cannot_run(program: str, error: OSError | ValueError) -> str:
+    cause = error.strerror if isinstance(error, OSError) else error
+    if isinstance(error, FileNotFoundError) and shutil.which(program):
+        cause = "its #! line names an interpreter that does not exist, or the file has Windows line endings"
+    return f"cannot run {program}: {cause}"
+
+
 class PythonCommand(NamedTuple):
     options: tuple[str, ...]
     kind: Literal["script", "-m", "-c"]

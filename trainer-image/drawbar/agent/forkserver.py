@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from drawbar import link
 from drawbar.agent import interpreter, processes, rendezvous
-from drawbar.agent.command import PythonCommand, expand_command, parse_python
+from drawbar.agent.command import PythonCommand, cannot_run, expand_command, parse_python
 from drawbar.agent.early_settings import set_before_torch
 from drawbar.agent.preload import PreloadError, preload
 from drawbar_api import names, wire
@@ -150,8 +150,7 @@ def _exec(command: tuple[str, ...]) -> wire.Failure:
             Path(program).open().close()
         os.execvp(command[0], command)
     except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        return wire.Failure("CannotRun", f"cannot run {program}: {cause}", time.time(), fatal=True)
+        return wire.Failure("CannotRun", cannot_run(program, error), time.time(), fatal=True)
 
 
 def _missing_gpu() -> wire.Failure | None:
