@@ -12,7 +12,8 @@ from typing import Any
 
 from drawbar_api.names import LAST_APPLIED
 
-_NO_NAME = re.compile(r"^\d|[:=\s]")
+_NO_NAME = re.compile(r"^[\d.]+$|[:=\s]")
+_LONGEST_PATH = 150  # or one long key would be copied for each value below it
 _OF_A_VARIABLE = ("name", "value", "valueFrom")
 _ADVICE = (
     "Within { }, put a space after each colon, no comma in a number, and quotes around text with a comma"
@@ -32,13 +33,13 @@ def applied_slips(annotations: Mapping[str, str]) -> str:
     return ""
 
 
-def _slips(value: Any, path: str) -> Iterator[str]:
+def _slips(value: Any, path: str, is_variable: bool = False) -> Iterator[str]:
+    path = path[-_LONGEST_PATH:]
     if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _slips(item, f"{path}[{index}]")
+            yield from _slips(item, f"{path}[{index}]", path.endswith(".env"))
     elif isinstance(value, dict):
-        is_variable = re.search(r"\.env\[\d+\]$", path)
         for key, item in value.items():
             if item is None and (_NO_NAME.search(key) or (is_variable and key not in _OF_A_VARIABLE)):
-                yield f"{path[1:100] or 'the manifest'} has a key {key[:40]!r} with no value"
+                yield f"{path.removeprefix('.') or 'the manifest'} has a key {key[:40]!r} with no value"
             yield from _slips(item, f"{path}.{key}")

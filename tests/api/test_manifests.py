@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from drawbar_api.manifests import BadManifest, read_documents, read_job
+from drawbar_api.slips import describe_slips
 from e2e.cluster.tools import client_programs
 
 HEAD = "apiVersion: example.com/v1\nkind: Thing\nmetadata: {name: a}\n"
@@ -147,5 +148,12 @@ def test_a_slip_within_braces_is_refused(tmp_path, right, typed, cause):
 
 def test_fields_may_be_left_empty(tmp_path):
     text = JOB.replace("spec:", "spec:\n  image:\n  env: [{name: A, value: , valueFrom: null}]")
-    spec = read_job(written(tmp_path, text.replace("pretrained: some/model", "config: {a: null}"))).spec
-    assert (spec.image, spec.env[0].name, spec.train.model.config) == (None, "A", {"a": None})
+    spec = read_job(
+        written(tmp_path, text.replace("pretrained: some/model", "config: {a: null, 3d: null}"))
+    ).spec
+    assert (spec.image, spec.env[0].name, spec.train.model.config) == (None, "A", {"a": None, "3d": None})
+
+
+def test_the_path_to_a_slip_is_cut_to_its_end():
+    said = describe_slips({"k" * 100_000: {"inner": [{"a:1": None}] * 1000}})
+    assert (said.count("has a key"), ".inner[4] has" in said, len(said) < 1200) == (5, True, True)

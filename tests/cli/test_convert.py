@@ -302,3 +302,8 @@ def test_kubeflows_names_are_found_in_a_scripts_options_and_in_annotations():
     master["template"]["metadata"] = {"annotations": {"peer": "old-master-0"}}
     _, notes = convert(pytorch_job(master))
     assert "its own rendezvous" in notes and "Kubeflow's pods" in notes
+
+
+def test_a_slip_within_braces_is_refused_and_not_erased():
+    result = invoke(pytorch_job(role(resources={"limits": {"nvidia.com/gpu:8": None}})))
+    assert (result.exit_code, "'nvidia.com/gpu:8' with no value" in result.stderr) == (2, True)

@@ -19,6 +19,7 @@ def command(file: str, entrypoint: str) -> None:
     """
     from drawbar_api.job import InvalidJob
     from drawbar_api.manifests import read_documents
+    from drawbar_api.slips import describe_slips
     from drawbar_cli.kubeflow.dependence import remarks_on_labels
     from drawbar_cli.kubeflow.printing import to_yaml
     from drawbar_cli.kubeflow.translate import translate
@@ -39,6 +40,8 @@ def command(file: str, entrypoint: str) -> None:
         for remark in remarks_on_labels(document)
     ]
     for at in positions:
+        if slips := describe_slips(documents[at]):
+            raise BadInput(printable(f"{file}: object {at + 1}: {slips}"))
         try:
             documents[at], notes = translate(documents[at], words)
         except InvalidJob as error:
