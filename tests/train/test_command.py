@@ -43,3 +43,12 @@ def test_the_trainer_runs_no_python_file_of_the_current_folder(tmp_path):
         written(tmp_path / f"{name}.py", "open('ran', 'w')")
     status = run_on_two_ranks(tmp_path, train_spec().to_json(), exit_code=0)
     assert (status["attempt"], (tmp_path / "ran").exists()) == (1, False)
+
+
+def test_a_preloaded_module_may_be_in_the_current_folder_whose_files_hide_no_other(tmp_path):
+    written(tmp_path / "profile.py", "open('ran', 'w')")
+    written(tmp_path / "later.py", "open('imported', 'w')")
+    hook = "import cProfile, os; os.register_at_fork(after_in_child=lambda: __import__('later'))"
+    written(tmp_path / "mine.py", hook)
+    run_on_two_ranks(tmp_path, train_spec().to_json(), exit_code=0, recovery={"preload": ["mine"]})
+    assert [(tmp_path / name).exists() for name in ("ran", "imported")] == [False, True]

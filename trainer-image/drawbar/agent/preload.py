@@ -45,7 +45,11 @@ class PreloadError(Exception):
 def preload(program: wire.Program, command: PythonCommand) -> str | None:
     """Returns why ranks must not be forked from this process, if there is a reason."""
     with _fork_safe_settings():
-        if program.preload is not None:
+        if program.preload and program.train is not None:
+            # Last, so that no file there hides a module of the trainer's. It stays, for their later imports.
+            sys.path.append(command.first_path())
+            _import_each(program.preload)
+        elif program.preload is not None:
             _import_named(program.preload, command)
         try:
             if program.preload is None:
@@ -71,12 +75,16 @@ def _import_defaults() -> None:
 def _import_named(modules: tuple[str, ...], command: PythonCommand) -> None:
     folder = command.first_path()
     sys.path.insert(0, folder)
+    _import_each(modules)
+    sys.path.remove(folder)
+
+
+def _import_each(modules: tuple[str, ...]) -> None:
     for module in modules:
         try:
             importlib.import_module(module)
         except BaseException as error:
             raise PreloadError(module, error) from None
-    sys.path.remove(folder)
 
 
 @contextlib.contextmanager
