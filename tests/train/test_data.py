@@ -359,11 +359,9 @@ def test_a_log_beside_the_tokenizer_may_change_during_the_tokenizing(tmp_path, m
     assert corpus_of(path, tokenizer=folder).tokens[:-1].tolist() == load_tokenizer(folder).encode(PROSE)
 
 
-def test_what_is_hidden_or_no_file_beside_a_tokenizer_does_not_renew_the_tokens(tmp_path):
+def test_git_and_a_dead_link_beside_a_tokenizer_do_not_renew_the_tokens(tmp_path):
     path, folder = written(tmp_path / "a.txt", TEXT), save_tokenizer(tmp_path / "tokenizer")
     first = corpus_of(path, tokenizer=folder).folder
-    for name in (".git", "v1.0"):
-        (folder / name).mkdir()
-    written(folder / ".DS_Store", "x")
+    (folder / ".git").mkdir()
     (folder / "old.bin").symlink_to("gone")
     assert corpus_of(path, tokenizer=folder).folder == first

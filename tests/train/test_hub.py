@@ -253,3 +253,10 @@ def test_offline_a_model_comes_from_the_users_own_cache_unless_the_volume_has_it
 @pytest.mark.parametrize(("name", "revision"), [("org/other", None), ("org/model", "v9")])
 def test_offline_a_model_that_is_in_no_cache_is_fatal(offline, tmp_path, name, revision):
     assert "HF_HUB_OFFLINE" in fatal("ModelNotFound", hub.fetch, name, revision, hub.SETTINGS, tmp_path)
+
+
+def test_offline_weights_that_were_never_fetched_are_called_missing(offline, tmp_path):
+    (hub.fetch("org/model", None, hub.SETTINGS, tmp_path) / SHARDS[0]).unlink()
+    assert "has no weights of org/model" in fatal(
+        "ModelNotFound", hub.fetch_weights, "org/model", None, tmp_path
+    )

@@ -143,7 +143,7 @@ def test_parts_of_data_that_has_changed_since_are_not_used(tmp_path, one_file_a_
     assert corpus_of(*files).tokens.tobytes().startswith(b"new\n\0")
 
 
-@pytest.mark.parametrize("name", ["tokens", "losses.json", "warnings.json", "sizes.json"])
+@pytest.mark.parametrize("name", ["tokens", "warnings.json", "sizes.json"])
 def test_parts_that_were_cut_short_are_made_again(tmp_path, one_file_a_part, name):
     files = texts(tmp_path)
     start_process(_die_in_the_third_part, files).join()

@@ -142,9 +142,9 @@ def _changed(what: str, draft: Path) -> Exception:
 def _tokenizer_stamps(folder: Path | None) -> list[tuple[str, int, int]] | None:
     if folder is None:
         return None
-    # Not what is hidden: `git status` is enough to change .git.
-    found = [*sorted(folder.glob("[!.]*.*")), *sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
-    return stamps(path for path in found if path.is_file())
+    found = [*sorted(folder.glob("*.*")), *sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))]
+    # `git status` is enough to change .git. Leaving out more would change the keys of tokens that exist.
+    return stamps(path for path in found if path.name != ".git" and path.exists())
 
 
 def _check_once(files: list[Path], data: Data, tokenizer: Any, draft: Path) -> None:

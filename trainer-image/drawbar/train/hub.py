@@ -62,21 +62,20 @@ def fetch(
     try:
         folder = made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", fill)
     except OfflineModeIsEnabled:
-        return _in_the_users_cache(name, revision)
+        return _in_the_users_cache(name, revision, patterns)
     shutil.rmtree(kept_beside(folder), ignore_errors=True)
     return folder
 
 
-def _in_the_users_cache(name: str, revision: str | None) -> Path:
+def _in_the_users_cache(name: str, revision: str | None, patterns: list[str]) -> Path:
     """Used where it is. It may lack files, so a copy could not stand for a download."""
     for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
         if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
-            return Path(found).parent.absolute()
-    at = f" at {revision}" if revision else ""
-    raise FatalError(
-        "ModelNotFound",
-        f"HF_HUB_OFFLINE is set, and {name}{at} is neither a folder nor in Hugging Face's cache",
-    )
+            folder = Path(found).parent.absolute()
+            if _wanted(patterns, [path.name for path in folder.iterdir()]):
+                return folder
+    what = f"{'weights' if patterns == WEIGHTS else 'files'} of {name}{f' at {revision}' if revision else ''}"
+    raise FatalError("ModelNotFound", f"HF_HUB_OFFLINE is set, and Hugging Face's cache has no {what}")
 
 
 def _wanted(patterns: list[str], files: list[str]) -> list[str]:
