@@ -333,16 +333,16 @@ def test_a_file_that_is_written_anew_during_the_tokenizing_leaves_no_tokens(tmp_
     assert not list(tmp_path.rglob("corpus.json"))
 
 
-def test_a_file_that_grows_during_the_tokenizing_is_trained_on_with_a_warning(tmp_path, monkeypatch, caplog):
-    path, write = written(tmp_path / "a.txt", TEXT), Tokenizing.write_whole
-    monkeypatch.setattr(Tokenizing, "write_whole", lambda *given: (write(*given), written(path, TEXT * 2)))
-    assert corpus_of(path).tokens.tobytes() == TEXT.encode() + b"\0"
-    assert "a.txt grew while" in caplog.text
-
-
 def while_tokenizing(monkeypatch, happen):
     write = Tokenizing.write_whole
     monkeypatch.setattr(Tokenizing, "write_whole", lambda *arguments: (write(*arguments), happen()))
+
+
+def test_a_file_that_grows_during_the_tokenizing_is_trained_on_with_a_warning(tmp_path, monkeypatch, caplog):
+    path = written(tmp_path / "a.txt", TEXT)
+    while_tokenizing(monkeypatch, lambda: written(path, TEXT * 2))
+    assert corpus_of(path).tokens.tobytes() == TEXT.encode() + b"\0"
+    assert "a.txt grew while" in caplog.text
 
 
 def test_a_tokenizer_that_is_edited_during_the_tokenizing_leaves_no_tokens(tmp_path, monkeypatch):
