@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import pytest
 
 from drawbar.train import corpus, parts
+from drawbar.train.cache import name_for
 from drawbar.train.tokenizing import Tokenizing
 from tests.ranks import start_process
 from tests.train.chats import answer, question
@@ -147,8 +148,9 @@ def test_parts_of_data_that_has_changed_since_are_not_used(tmp_path, one_file_a_
 def test_parts_that_were_cut_short_are_made_again(tmp_path, one_file_a_part, name):
     files = texts(tmp_path)
     start_process(_die_in_the_third_part, files).join()
-    for part in parts.finished(next(tmp_path.rglob("*.kept"))):
-        os.truncate(part / name, 1)
+    first, second = (path for path in tmp_path.rglob(f"part-*/{name}") if not path.parent.suffix)
+    os.truncate(first, 1)
+    os.truncate(second, 1)
     assert corpus_of(*files).tokens.tobytes() == TOKENS
 
 
@@ -160,8 +162,9 @@ def test_parts_that_another_release_of_a_library_made_are_not_used(
     start_process(_die_in_the_third_part, files).join()
     monkeypatch.setattr(getattr(corpus, library), "__version__", "99.0.0")
     tokenized = at_part(monkeypatch.setattr, None)
+    monkeypatch.setattr(corpus, "_check", check := Mock())
     assert corpus_of(*files).tokens.tobytes() == TOKENS
-    assert len(tokenized) == 4
+    assert (len(tokenized), check.call_count) == (4, 1)
 
 
 def test_the_checks_warnings_outlast_a_restart(tmp_path, caplog, one_file_a_part):
@@ -229,17 +232,19 @@ def test_data_with_nothing_to_learn_in_any_part_is_refused_and_leaves_nothing(tm
 
 
 @pytest.mark.parametrize(
-    ("free", "left", "made"), [(770, None, 1), (790, None, 4), (0, "part-1", 4), (770, "part-1.draft-1", 1)]
+    ("free", "left", "made"),
+    [(770, None, 1), (790, None, 4), (0, "{}", 3), (770, "{}.draft-1", 1), (770, "part-outdated", 1)],
 )
 def test_the_first_part_tells_whether_all_will_fit(tmp_path, monkeypatch, free, left, made):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     (draft := tmp_path / "thing.draft-1").mkdir()
     if left:  # once a part is finished, the room is partly taken by parts
-        (tmp_path / "thing.kept" / left).mkdir(parents=True)
+        first = name_for("part", [None, [str(tmp_path / "0.txt")]])
+        (tmp_path / "thing.kept" / left.format(first)).mkdir(parents=True)
     make, join = Mock(side_effect=lambda _, part: written(part / "file", "x" * 100)), Mock()
     joined = parts.made_in_parts(draft, each_alone(texts(tmp_path), None), "making", make, join)
     assert make.call_count == made
-    assert joined == join.called == (tmp_path / "thing.kept").exists() == (made == 4)
+    assert joined == join.called == (tmp_path / "thing.kept").exists() == (made > 1)
 
 
 @pytest.mark.parametrize("when", ["checking", "tokenizing"])

@@ -44,6 +44,10 @@ def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
     return [(str(path), status.st_size, status.st_mtime_ns) for path, status in statuses]
 
 
+def name_for(kind: str, key: object) -> str:
+    return f"{kind}-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]}"
+
+
 def made_once(
     root: Path,
     kind: str,
@@ -56,8 +60,7 @@ def made_once(
 
     One that is no longer whole, as after a copy of the volume that was cut short, is made again.
     """
-    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
-    folder = root / f"{kind}-{digest}"
+    folder = root / name_for(kind, key)
     if is_made(folder) and is_whole(folder):
         return folder
     drafts = f"{folder.name}.draft-*"

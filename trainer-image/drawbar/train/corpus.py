@@ -83,8 +83,8 @@ def load_corpus(data: Data, sequence_length: int, tokenizer_folder: Path | None,
         nonlocal made_here
         tokenizer = load_tokenizer(tokenizer_folder)
         with warnings_kept_in(folder) as warnings:
-            _check_once(files, data, tokenizer, folder)
             groups = parts.in_groups(files, [size for _, size, _ in stamped])
+            _check_once(files, data, tokenizer, parts.finished(folder, groups, _libraries()))
             tokenizing = Tokenizing(data, sequence_length, tokenizer)
             if not (groups and _made_in_parts(folder, groups, tokenizing, warnings)):
                 tokenizing.write_whole(files, folder)
@@ -118,11 +118,14 @@ def _made_in_parts(
         keep_warnings(part, warnings)
         record_sizes(part)
 
-    # Their releases give other tokens from the same files.
-    libraries = [transformers.__version__, tokenizers.__version__]
     return parts.made_in_parts(
-        draft, groups, _DOING, make, tokenizing.join, made_with=libraries, is_whole=has_its_sizes
+        draft, groups, _DOING, make, tokenizing.join, made_with=_libraries(), is_whole=has_its_sizes
     )
+
+
+def _libraries() -> list[str]:
+    """Their releases give other tokens from the same files."""
+    return [transformers.__version__, tokenizers.__version__]
 
 
 def _require_unchanged(stamped: list[tuple[str, int, int]], files: list[Path], draft: Path) -> None:
@@ -147,9 +150,9 @@ def _tokenizer_stamps(folder: Path | None) -> list[tuple[str, int, int]] | None:
     return stamps(path for path in found if path.name != ".git" and path.exists())
 
 
-def _check_once(files: list[Path], data: Data, tokenizer: Any, draft: Path) -> None:
+def _check_once(files: list[Path], data: Data, tokenizer: Any, done: list[Path]) -> None:
     """A part is made only after the check, and keeps its warnings."""
-    if done := parts.finished(draft):
+    if done:
         for warning in kept_warnings(done[0]):
             log.warning(warning)
     else:

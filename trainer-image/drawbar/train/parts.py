@@ -10,7 +10,7 @@ from pathlib import Path
 
 from drawbar import FatalError, lookups
 from drawbar.durable import FULL
-from drawbar.train.cache import discard, is_made, kept_beside, made_once, size_of
+from drawbar.train.cache import discard, is_made, kept_beside, made_once, name_for, size_of
 
 log = logging.getLogger(__name__)
 log.setLevel(logging.INFO)  # elsewhere only rank 0 logs its progress, but any one rank may be the maker
@@ -45,9 +45,15 @@ def were_begun(draft: Path) -> bool:
     return is_made(kept_beside(draft))
 
 
-def finished(draft: Path) -> list[Path]:
+def finished(draft: Path, groups: Sequence[Group], made_with: object = None) -> list[Path]:
+    """Those `made_with` something else do not count. They stay, as another job may be about to join them."""
+    names = {name_for("part", _key(group, made_with)) for group in groups}
     found = kept_beside(draft).glob("part-*") if were_begun(draft) else ()
-    return [path for path in found if not path.suffix]  # drafts and locks have one
+    return [path for path in found if path.name in names]
+
+
+def _key(group: Group, made_with: object) -> object:
+    return [made_with, [str(path) for path in group.files]]
 
 
 def made_in_parts(
@@ -64,7 +70,7 @@ def made_in_parts(
 
     Parts that were `made_with` something else are not used.
     """
-    kept, is_first_try = kept_beside(draft), not finished(draft)
+    kept, is_first_try = kept_beside(draft), not finished(draft, groups, made_with)
     lookups.fresh_status(draft)  # a maker that finished first has removed it
     try:
         kept.mkdir(exist_ok=True)
@@ -72,8 +78,7 @@ def made_in_parts(
         for number, group in enumerate(groups, 1):
             now = f"{doing}, part {number} of {len(groups)}"
             fill = functools.partial(_logged, now, make, group.files)
-            key = [made_with, [str(path) for path in group.files]]
-            parts.append(made_once(kept, "part", key, now, fill, is_whole))
+            parts.append(made_once(kept, "part", _key(group, made_with), now, fill, is_whole))
             if is_first_try and number == 1:
                 _require_room(parts[0], sum(each.size for each in groups) / group.size)
         join(parts, draft)
