@@ -9,11 +9,12 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 
-from drawbar.train import hub
+from drawbar.train import hub, hub_errors
 from tests.train.support import fatal
 
 TAGGED = "9" * 40
@@ -22,12 +23,18 @@ SHARDS = [f"model-{number}.safetensors" for number in range(3)]
 FILES = [*SETTINGS, *SHARDS, "onnx/config.json", "onnx/model.safetensors"]
 
 
+def listed(name, content):
+    lfs = {"size": len(content), "oid": hashlib.sha256(content).hexdigest(), "pointerSize": 134}
+    entry = {"type": "file", "path": name, "size": len(content), "oid": "0" * 40}
+    return entry | {"lfs": lfs} if name.endswith(".safetensors") else entry
+
+
 class Refusing(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.authorizations.add(self.headers["Authorization"])
         status, code = self.server.answer
         self.send_response(status)
-        self.send_header("X-Error-Code", code)
+        self.send_header("X-Error-Message" if " " in code else "X-Error-Code", code)
         self.send_header("Content-Length", "0")
         self.end_headers()
 
@@ -38,17 +45,18 @@ class Refusing(BaseHTTPRequestHandler):
 class Serving(Refusing):
     """A file holds its name and its commit."""
 
+    def content(self, name, commit):
+        return (self.server.files.get(name) or name + commit).encode()
+
     def do_HEAD(self):
         named = re.search("[0-9a-f]{40}", self.path.replace("/v9", TAGGED))
         commit = named[0] if named else self.server.commit
         name = self.path.replace("/main/", f"/{commit}/").partition(f"/resolve/{commit}/")[2]
         if "/tree/" in self.path:
-            reply = [
-                {"type": "file", "path": each, "size": len(each + commit), "oid": commit} for each in FILES
-            ]
+            reply = [listed(each, self.content(each, commit)) for each in self.server.files]
         else:
             reply = {"id": "org/model", "sha": commit}
-        body = (name + commit if name else json.dumps(reply)).encode()
+        body = self.server.spoil(name, self.content(name, commit) if name else json.dumps(reply).encode())
         self.send_response(501 if name in self.server.failing else 200)
         tag = hashlib.sha256(body).hexdigest()
         for header, value in {"Content-Length": len(body), "ETag": tag, "X-Repo-Commit": commit}.items():
@@ -58,13 +66,14 @@ class Serving(Refusing):
 
     def do_GET(self):
         self.server.sent += [name for name in FILES if self.path.endswith(f"{self.server.commit}/{name}")]
-        self.wfile.write(self.do_HEAD())
+        self.wfile.write(Serving.do_HEAD(self))
 
 
 @pytest.fixture
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
         server.authorizations, server.commit, server.failing, server.sent = set(), "a" * 40, [], []
+        server.files, server.spoil = dict.fromkeys(FILES), lambda _, body: body
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(huggingface_hub, "HfApi", functools.partial(huggingface_hub.HfApi, endpoint))
@@ -76,9 +85,11 @@ def server(monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [
-        ((403, "GatedRepo"), "needs HF_TOKEN"),
+        ((403, "GatedRepo"), "needs a valid HF_TOKEN"),
         ((404, "RepoNotFound"), "org/model is neither a folder nor a model"),
         ((404, "RevisionNotFound"), "org/model has no revision v9"),
+        ((401, "Invalid credentials in Authorization header"), "The hub says: Invalid credentials"),
+        ((403, "Access to this resource is disabled."), "The hub says: Access to this resource"),
     ],
 )
 def test_a_model_that_the_hub_refuses_is_fatal(server, tmp_path, answer, expected):
@@ -260,3 +271,110 @@ def test_offline_weights_that_were_never_fetched_are_called_missing(offline, tmp
     assert "has no weights of org/model" in fatal(
         "ModelNotFound", hub.fetch_weights, "org/model", None, tmp_path
     )
+
+
+def answer_for_a_while(server, method, where, replies):
+    """Each of `replies` is a status with its headers, or None for silence until the client hangs up."""
+    replies = iter(replies)
+
+    def handle(self):
+        if where not in self.path or (reply := next(replies, "served")) == "served":
+            getattr(Serving, method)(self)
+        elif reply is None:
+            self.rfile.read()
+        else:
+            self.send_response(reply[0])
+            for header in {"Content-Length": "0", **reply[1]}.items():
+                self.send_header(*header)
+            self.end_headers()
+
+    server.RequestHandlerClass = type("Moody", (Serving,), {method: handle})
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    monkeypatch.setattr(hub_errors, "time", SimpleNamespace(sleep=(pauses := []).append))
+    return pauses
+
+
+@pytest.mark.parametrize(
+    ("where", "replies", "expected"),
+    [
+        ("/api/", [(429, {"Retry-After": "120"})], [120]),
+        ("/api/", [(503, {})] * 3, [1, 2, 4]),
+        ("/api/", [(429, {"Retry-After": "86400"})], [360]),
+        (SHARDS[2], [(503, {})], [1]),
+    ],
+)
+def test_a_busy_hub_is_waited_for(server, tmp_path, pauses, where, replies, expected):
+    answer_for_a_while(server, "do_GET", where, replies)
+    assert downloaded_shards(tmp_path) == {name: name + server.commit for name in SHARDS}
+    assert (pauses, sorted(server.sent)) == (expected, SHARDS)
+
+
+def test_a_hub_that_falls_silent_is_asked_again(server, tmp_path, pauses, monkeypatch):
+    monkeypatch.setattr("drawbar.train.download._SECONDS_TO_ANSWER", 0.2)
+    answer_for_a_while(server, "do_GET", "/api/", [None])
+    assert len(downloaded_shards(tmp_path)) == len(SHARDS)
+    assert pauses[0] == 1
+
+
+def test_a_hub_that_stays_busy_is_left_to_a_restart_after_six_minutes(server, tmp_path, pauses):
+    server.answer = 503, ""
+    with pytest.raises(OSError, match="503"):
+        downloaded_shards(tmp_path)
+    assert (sum(pauses), max(pauses)) == (360, 60)
+
+
+def test_a_token_that_may_list_a_model_but_not_read_it_is_fatal(server, tmp_path):
+    refused = 403, {"X-Error-Message": "Please enable access to gated repositories"}
+    answer_for_a_while(server, "do_HEAD", "/resolve/", [refused] * 9)
+    assert "The hub says: Please enable access" in fatal("ModelNotFound", downloaded_shards, tmp_path)
+
+
+def test_a_403_that_is_not_the_hubs_is_left_to_a_restart(server, tmp_path):
+    answer_for_a_while(server, "do_GET", SHARDS[0], [(403, {})])
+    with pytest.raises(OSError, match="403"):
+        downloaded_shards(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "spoil", "expected"),
+    [
+        (SHARDS[1], lambda body: body[:9], "it has 9 bytes, and is listed with 59"),
+        (SHARDS[1], lambda body: bytes(len(body)), "its SHA-256 is not the one listed"),
+        ("", lambda _: b"<html>Blocked", r"http://127.0.0.1:\d+ sent '<html>Blocked', not JSON"),
+    ],
+)
+def test_what_a_mirror_has_spoiled_is_never_kept(server, tmp_path, file, spoil, expected):
+    server.RequestHandlerClass = Serving
+    server.spoil = lambda name, body: spoil(body) if name == file else body
+    with pytest.raises(OSError, match=expected):
+        downloaded_shards(tmp_path)
+    server.spoil = lambda _, body: body
+    assert downloaded_shards(tmp_path) == {name: name + server.commit for name in SHARDS}
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 3)], ids=["lost", "cut"])
+def test_a_download_that_was_damaged_on_the_volume_is_made_again(server, tmp_path, damage):
+    server.RequestHandlerClass = Serving
+    damage(hub.fetch("org/model", None, hub.WEIGHTS, tmp_path) / SHARDS[1])
+    assert downloaded_shards(tmp_path) == {name: name + server.commit for name in SHARDS}
+
+
+def test_a_download_that_records_no_sizes_is_used_as_it_is(server, settings, tmp_path):
+    (settings / "SIZES").unlink()
+    server.RequestHandlerClass, server.answer = Refusing, (501, "")
+    assert hub.fetch("org/model", None, hub.SETTINGS, tmp_path) == settings
+
+
+def test_shards_are_fetched_by_the_names_that_the_index_gives(server, tmp_path):
+    shard, index = "pytorch_model-1.safetensors", "model.safetensors.index.json"
+    server.RequestHandlerClass = Serving
+    server.files = {shard: None, "other.safetensors": None, index: json.dumps({"weight_map": {"w": shard}})}
+    assert set(contents(hub.fetch_weights("org/model", None, tmp_path))) == {shard, index}
+
+
+def test_a_commit_with_only_pickles_names_the_folder_that_holds_the_job_to_it(server, settings, tmp_path):
+    server.files = {"pytorch_model.bin": None}
+    assert f"Delete {settings} " in fatal("BadModel", hub.fetch_weights, "org/model", None, tmp_path)

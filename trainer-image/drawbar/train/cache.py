@@ -140,3 +140,13 @@ def size_of(folders: Iterable[Path]) -> int:
         return sum(path.stat().st_size for folder in folders for path in folder.rglob("*"))
     except OSError:
         return 0
+
+
+def has_the_sizes_in(record: Path) -> bool:
+    """Whether the files beside it are as it lists them, in JSON."""
+    try:
+        sizes = json.loads(record.read_bytes())
+        # This node may have watched a file grow on another.
+        return all(lookups.fresh_status(record.parent / name).st_size == size for name, size in sizes.items())
+    except (FileNotFoundError, ValueError):
+        return False

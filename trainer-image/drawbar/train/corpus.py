@@ -25,12 +25,11 @@ from drawbar.train.corpus_notes import (
     warnings_kept_in,
 )
 from drawbar.train.finding import find_files
-from drawbar.train.hub import MORE_TEMPLATES
 from drawbar.train.misnamed import check_names
 from drawbar.train.renderer import Renderer
 from drawbar.train.screening import Screen
 from drawbar.train.text import documents
-from drawbar.train.tokenizer import behaviour, load_tokenizer
+from drawbar.train.tokenizer import MORE_TEMPLATES, behaviour, load_tokenizer
 from drawbar.train.tokenizing import Tokenizing
 from drawbar_api.train import Data
 

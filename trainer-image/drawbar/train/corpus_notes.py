@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from drawbar import lookups
+from drawbar.train.cache import has_the_sizes_in
 
 _SIZES, _WARNINGS = "sizes.json", "warnings.json"
 _MOST_WARNINGS = 50
@@ -19,17 +20,12 @@ def record_sizes(folder: Path) -> None:
 
 
 def has_its_sizes(folder: Path) -> bool:
+    if (folder / _SIZES).exists():
+        return has_the_sizes_in(folder / _SIZES)
     try:
-        if not (folder / _SIZES).exists():
-            return all(_size(folder / name) for name in ("corpus.json", "tokens"))
-        sizes = json.loads((folder / _SIZES).read_bytes())
-        return all(_size(folder / name) == size for name, size in sizes.items())
-    except (FileNotFoundError, ValueError):
+        return all(lookups.fresh_status(folder / name).st_size for name in ("corpus.json", "tokens"))
+    except FileNotFoundError:
         return False
-
-
-def _size(path: Path) -> int:
-    return lookups.fresh_status(path).st_size  # this node may have watched the file grow on another
 
 
 class _Keeper(logging.Handler):

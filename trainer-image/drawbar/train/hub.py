@@ -2,6 +2,8 @@
 
 import fnmatch
 import functools
+import glob
+import json
 import os
 import shutil
 from pathlib import Path
@@ -15,14 +17,17 @@ from huggingface_hub.errors import (
 )
 
 from drawbar import FatalError, lookups
-from drawbar.train.cache import kept_beside, made_once
+from drawbar.train.cache import has_the_sizes_in, kept_beside, made_once
 from drawbar.train.download import download
+from drawbar.train.hub_errors import refusal
+from drawbar.train.tokenizer import MORE_TEMPLATES
+from drawbar.train.weight_files import indexed
 
 # The small files come apart from the weights, so that bad data is found before a long download.
 SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-MORE_TEMPLATES = "additional_chat_templates"  # such as one for conversations with tools
 _COMMIT = "COMMIT"  # names the commit that a downloaded folder came from
+_SIZES = "SIZES"
 
 
 def fetch_weights(name: str, revision: str | None, cache: Path) -> Path:
@@ -31,7 +36,13 @@ def fetch_weights(name: str, revision: str | None, cache: Path) -> Path:
     if Path(name).is_dir() or not (settings / _COMMIT).exists():  # earlier releases recorded none
         return fetch(name, revision, WEIGHTS, cache)
     advice = f", from which its settings were downloaded. Delete {settings} to get those it has now"
-    return fetch(name, (settings / _COMMIT).read_text(), WEIGHTS, cache, if_no_revision=advice)
+    commit = (settings / _COMMIT).read_text()
+    unusual = [glob.escape(file) for file in indexed(settings) if not _wanted(WEIGHTS, [file])]
+    folder = fetch(name, commit, WEIGHTS + unusual, cache, if_no_revision=advice)
+    if not any(folder.glob("*.safetensors")):
+        problem = f"{name} has no safetensors at {commit}{advice}. Weights are never read from pickles"
+        raise FatalError("BadModel", f"train.model: {problem}")
+    return folder
 
 
 def fetch(
@@ -48,23 +59,32 @@ def fetch(
         os.environ.setdefault("HF_XET_CACHE", str(cache / "xet"))
         wanted = functools.partial(_wanted, patterns)
         try:
-            commit = download(name, revision, wanted, draft, kept_beside(draft))
+            commit, sizes = download(name, revision, wanted, draft, kept_beside(draft))
         except RevisionNotFoundError:
             raise FatalError("ModelNotFound", f"{name} has no revision {revision}{if_no_revision}") from None
-        except (RepositoryNotFoundError, HFValidationError):
+        except (OSError, HFValidationError) as error:
+            words = refusal(error)
+            if not (words or isinstance(error, RepositoryNotFoundError | HFValidationError)):
+                raise
             raise FatalError(
                 "ModelNotFound",
                 f"{name} is neither a folder nor a model that the hub will serve. "
-                "A gated or private model needs HF_TOKEN in env, from an account that has access",
+                "A gated or private model needs a valid HF_TOKEN in env, from an account that has access"
+                + (f". The hub says: {words}" if words else ""),
             ) from None
         (draft / _COMMIT).write_text(commit)
+        (draft / _SIZES).write_text(json.dumps(sizes))
 
     try:
-        folder = made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", fill)
+        folder = made_once(cache, "hub", [name, revision, patterns], f"downloading {name}", fill, _is_whole)
     except OfflineModeIsEnabled:
         return _in_the_users_cache(name, revision, patterns)
     shutil.rmtree(kept_beside(folder), ignore_errors=True)
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    return not (folder / _SIZES).exists() or has_the_sizes_in(folder / _SIZES)  # earlier releases wrote none
 
 
 def _in_the_users_cache(name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -74,7 +94,8 @@ def _in_the_users_cache(name: str, revision: str | None, patterns: list[str]) ->
             folder = Path(found).parent.absolute()
             if _wanted(patterns, [path.name for path in folder.iterdir()]):
                 return folder
-    what = f"{'weights' if patterns == WEIGHTS else 'files'} of {name}{f' at {revision}' if revision else ''}"
+    kind = "files" if patterns == SETTINGS else "weights"
+    what = f"{kind} of {name}{f' at {revision}' if revision else ''}"
     raise FatalError("ModelNotFound", f"HF_HUB_OFFLINE is set, and Hugging Face's cache has no {what}")
 
 

@@ -1,6 +1,5 @@
 """Reads pretrained weights into a model that may be sharded. Each rank reads its own part."""
 
-import json
 import logging
 import math
 from collections.abc import Iterator
@@ -14,8 +13,9 @@ from drawbar import alive
 from drawbar.checkpoint.boxes import Box, Shape
 from drawbar.checkpoint.conversions import Piece
 from drawbar.checkpoint.tensors import Local, Locator
-from drawbar.train.config import bad_model, blaming_the_model
+from drawbar.train.config import blaming_the_model
 from drawbar.train.translation import translate
+from drawbar.train.weight_files import weight_files
 from drawbar.train.weights import copy_shard
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class _Files:
         self._paths: dict[str, Path] = {}
         self._mapped: Path | None = None
         self._room = 0
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             with blaming_the_model(), safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     self.shapes[key], self._paths[key] = tuple(file.get_slice(key).get_shape()), path
@@ -69,19 +69,6 @@ def load_pretrained(model: Any, folder: Path) -> None:
         for name, whole in conversion.run(files.read).items():
             if name in state:
                 copy_shard(locate(state[name], (name,)), whole)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    with blaming_the_model():
-        names = (
-            json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        )
-    files = [folder / name for name in sorted(set(names))]
-    for path in files:
-        if not path.exists():
-            raise bad_model(f"it has no {path.name}. Weights are read from safetensors, never from pickles")
-    return files
 
 
 def _shared(local: Local, pieces: list[Piece], files: _Files) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -12,6 +12,7 @@ from drawbar.train import pieces
 from drawbar.train.faults import is_the_machines
 from drawbar.train.own_rules import with_own_rules
 
+MORE_TEMPLATES = "additional_chat_templates"  # such as one for conversations with tools
 _END = "\0"
 _BYTES_CHAT_TEMPLATE = (
     "{% if tools %}tools: {{ tools | tojson }}{{ eos_token }}{% endif %}"
