@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ Json = dict[str, Any]
 _CONNECT_SECONDS = 10
 _READ_SECONDS = 60
 _PAGE = 1000
+_MANAGER = "kubectl-drawbar"
 
 
 class Refused(BadInput):
@@ -39,10 +41,14 @@ class Kube:
 
         settings = client.Configuration(retries=False)
         try:
-            merged = kube_config.KubeConfigMerger(self._kubeconfig).config
-            if merged is None:
+            paths = [path for path in self._kubeconfig.split(os.pathsep) if not _is_empty(path)]
+            merger = kube_config.KubeConfigMerger(os.pathsep.join(paths))
+            if merger.config is None:
                 raise BadInput(f"no kubeconfig at {self._kubeconfig}: set KUBECONFIG or give --kubeconfig")
-            loader = kube_config.KubeConfigLoader(merged, self._context, config_base_path=None)
+            # kubectl takes the first file's, and the Python client the last's.
+            current = (config.get("current-context") for config in merger.config_files.values())
+            context = self._context or next(filter(None, current), None)
+            loader = kube_config.KubeConfigLoader(merger.config, context, config_base_path=None)
             loader.load_and_set(settings)
         except BadInput:
             raise
@@ -73,7 +79,7 @@ class Kube:
             more = {"continue": token}
 
     def patch(self, path: str, merge_patch: Json) -> Json:
-        return self._json("PATCH", path, {"fieldValidation": "Strict"}, merge_patch)
+        return self._json("PATCH", path, {"fieldValidation": "Strict", "fieldManager": _MANAGER}, merge_patch)
 
     def lines(self, path: str, **query: str) -> Iterator[str]:
         """A text answer as it arrives, such as a pod's log."""
@@ -109,6 +115,12 @@ class Kube:
                 yield response
         except (HTTPError, ApiException) as error:
             raise BadInput(f"cannot reach the cluster at {api.configuration.host}: {error}") from None
+
+
+def _is_empty(path: str) -> bool:
+    """kubectl passes over such a file, and the Python client refuses it."""
+    file = Path(path).expanduser()
+    return file.is_file() and not file.read_bytes().strip()
 
 
 def _message(response: Any) -> str:
