@@ -123,6 +123,8 @@ def test_a_job_succeeds_when_its_last_worker_does_and_that_is_final():
 
     scene.edit(command=["other"])
     assert (scene.status.phase, scene.status.observed_generation, len(scene.pods)) == ("Succeeded", 2, 2)
+    assert "delete it and apply it again" in scene.wait(60).status.message
+    assert scene.noted("AlreadySucceeded") == [scene.status.message]
 
 
 def test_pods_without_agents_succeed_by_their_exit_codes():

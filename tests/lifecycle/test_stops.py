@@ -171,6 +171,12 @@ def test_a_job_at_rest_answers_with_the_checkpoint_that_it_has():
     assert (scene.status.checkpoint.step, scene.status.checkpoint.request) == (7, "now")
 
 
+def test_a_job_that_had_already_failed_answers_with_its_newest_checkpoint():
+    scene = Scene().steps(7, save=True).steps(2).crash(fatal=True).request("now")
+
+    assert (scene.status.phase, scene.status.checkpoint.request) == ("Failed", "now")
+
+
 @table(
     "asked, why",
     {
@@ -178,6 +184,14 @@ def test_a_job_at_rest_answers_with_the_checkpoint_that_it_has():
         "no agents": (lambda: Scene(launch="PerPod").request("now"), "PerPod"),
         "nothing trained yet": (lambda: Scene(suspend=True).request("now"), "is not training"),
         "a full disk": (lambda: Scene().steps(save=True).request("now").barrier("disk full"), "disk full"),
+        "failing first": (
+            lambda: Scene().steps(save=True).request("now").crash(fatal=True),
+            "failed before it could save",
+        ),
+        "stopping with no save": (
+            lambda: Scene().steps(5, save=True).steps(2).edit(suspend=True).request("now").barrier("full"),
+            "stopped at step 7 without saving",
+        ),
     },
 )
 def test_a_request_is_refused_once_with_the_cause(asked, why):

@@ -4,12 +4,13 @@ from drawbar_api.slips import applied_slips
 from drawbar_operator.lifecycle import attempt, conditions, finish, gang, goodput, nodes, progress, startup
 from drawbar_operator.lifecycle.directives import directives
 from drawbar_operator.lifecycle.draft import Draft
-from drawbar_operator.lifecycle.model import Decision, Delete, World
+from drawbar_operator.lifecycle.model import Decision, Delete, Problem, World
 
 # An idle agent leaves at once; this is for sidecars.
 _IDLE_GRACE = 30
 # PerPod ranks are still running when their attempt has ended, with nothing left to save.
 _STRANDED_GRACE = 1
+_NOT_RUN_AGAIN = "an edit does not run a job that has succeeded: to train on, delete it and apply it again"
 
 
 def decide(world: World) -> Decision:
@@ -42,6 +43,8 @@ def _notice_edit(draft: Draft) -> None:
         return
     status.observed_generation = draft.job.metadata.generation
     if status.phase == "Succeeded":
+        draft.why = Problem("Completed", _NOT_RUN_AGAIN)
+        draft.note("AlreadySucceeded", _NOT_RUN_AGAIN)
         return
     if slips := applied_slips(draft.job.metadata.annotations):
         draft.note("SettingsDropped", f"kubectl apply left out part of the manifest: {slips}", warning=True)

@@ -46,7 +46,17 @@ def collect_answer(draft: Draft, active: ActiveAttempt) -> None:
 def answer_at_rest(draft: Draft) -> None:
     """For a job that is not about to train, whose newest checkpoint is all its state."""
     if request := _unanswered(draft):
-        _answer(draft, request, "" if draft.status.checkpoint else "the job has none, and is not training")
+        _answer(draft, request, _why_not_its_newest(draft))
+
+
+def _why_not_its_newest(draft: Draft) -> str:
+    status = draft.status
+    if status.phase != draft.job.status.phase:  # it was asked while it could still have saved
+        if status.phase == "Failed":
+            return "the job failed before it could save"
+        if status.checkpoint and status.progress and status.progress.step > status.checkpoint.step:
+            return f"the job stopped at step {status.progress.step} without saving it"
+    return "" if status.checkpoint else "the job has reported none, and is not training"
 
 
 def _answer(draft: Draft, request: str, error: str) -> None:
