@@ -1,5 +1,7 @@
 """Jobs that cannot run say why, and leave nothing behind."""
 
+import textwrap
+
 import pytest
 
 from e2e.cluster import ApiError, wait_for
@@ -78,6 +80,20 @@ def test_jobs_that_cannot_start_say_why_and_disturb_no_other(cluster, jobs):
     assert image.wait_phase("Failed")["lastInterruption"]["reason"] == "StartTimeout"
     wait_for("its GPUs to be given back", lambda: not image.live_pods())
     assert (good.status["phase"], good.status["attempt"]) == ("Running", 1)
+
+
+def test_a_slip_that_kubectl_apply_drops_is_named_in_an_event(cluster, jobs):
+    job = jobs.start("slip", idle(suspend=True))
+    typed = """
+    apiVersion: drawbar.dev/v1alpha1
+    kind: TrainingJob
+    metadata: {name: slip, namespace: default}
+    spec: {command: [sleep, "1"], activeDeadlineSeconds: 86,400}
+    """
+    cluster.kubectl("apply", "-f", "-", input=textwrap.dedent(typed))
+
+    (message,) = wait_for("the warning", lambda: job.events("SettingsDropped"))
+    assert "spec has a key '400' with no value" in message
 
 
 def test_the_api_server_refuses_each_bad_job_and_names_the_field(cluster):

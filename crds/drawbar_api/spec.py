@@ -240,14 +240,14 @@ class JobSpec(Model):
         ),
         # Stated here and not on the fields, where removing the parent and adding it back would pass.
         Rule(
-            "checkpoint.claimName and checkpoint.subPath cannot change",
+            "checkpoint.claimName and checkpoint.subPath cannot change: delete the job to start in another folder",
             "!has(oldSelf.checkpoint) || has(self.checkpoint)"
             " && self.checkpoint.claimName == oldSelf.checkpoint.claimName"
             " && has(self.checkpoint.subPath) == has(oldSelf.checkpoint.subPath)"
             " && (!has(self.checkpoint.subPath) || self.checkpoint.subPath == oldSelf.checkpoint.subPath)",
         ),
         Rule(
-            "train.model cannot change",
+            "train.model cannot change: apply it under another name, or delete the job if it has not saved",
             "!has(oldSelf.train) || has(self.train) && self.train.model == oldSelf.train.model",
         ),
     )

@@ -155,6 +155,21 @@ def test_the_namespace_comes_from_the_chosen_context(job, server, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "files", ["mine other", "mine blank", "blank mine other", "unset mine other", "absent mine unset"]
+)
+def test_of_several_kubeconfigs_the_first_to_name_a_context_decides(job, server, tmp_path, files):
+    config = json.loads(server.kubeconfig.read_text())
+    mine = {"name": "mine", "context": config["contexts"][0]["context"] | {"namespace": job.namespace}}
+    (tmp_path / "mine").write_text(json.dumps(config | {"contexts": [mine], "current-context": "mine"}))
+    (tmp_path / "other").write_text(json.dumps(config))
+    (tmp_path / "unset").write_text(json.dumps(config | {"current-context": ""}))
+    (tmp_path / "blank").write_text("\n")
+    paths = ":".join(str(tmp_path / name) for name in files.split())
+    result = CliRunner().invoke(app, ["status", "j"], env={"KUBECONFIG": paths})
+    assert result.stdout.startswith(f"{job.namespace}/j")
+
+
 @pytest.mark.parametrize(("end", "code"), [("Succeeded", 0), ("Failed", 1)])
 def test_a_watch_draws_the_loss_outlasts_an_outage_and_ends_as_the_job_does(job, end, code):
     steps = [
@@ -206,6 +221,17 @@ def test_suspend_waits_for_the_stop_and_tells_what_it_cost(job):
     told = "Suspended j. Its checkpoint is a/step-000000040. It will make 3 step(s) again."
     assert said(job.run("suspend j", {"phase": "Running"}, stopped)) == (0, told)
     assert said(job.run("suspend j")) == (0, told)
+
+
+def test_suspend_does_not_deny_checkpoints_that_the_job_never_told_of(job):
+    assert "its folder may hold some" in job.run("suspend j", {"phase": "Suspended"}).stdout
+    assert "kubectl-drawbar" in [entry["manager"] for entry in job.get()["metadata"]["managedFields"]]
+
+
+@pytest.mark.parametrize("progress", [None, {"step": 1}])
+def test_checkpoint_says_when_the_script_may_have_no_run(job, progress):
+    job.report(phase="Running", progress=progress)
+    assert ("drawbar.Run" in job.run("checkpoint j --timeout 0s").stderr) == (progress is None)
 
 
 def test_neither_suspend_nor_resume_revives_a_failed_job(job):

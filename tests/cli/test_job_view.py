@@ -101,6 +101,22 @@ def test_a_long_message_takes_no_room_from_the_figures(width):
     assert second.split()[:6] == ["llama", "Queued", "0/3", "3d", "needs", "3"] and second.endswith("…")
 
 
+@pytest.mark.parametrize(
+    ("width", "figures"),
+    [(90, "2/3 4,500/9,000 2.31 4,400 3d"), (80, "2/3 4,500/9,000 4,400"), (60, "4,500/9,000"), (47, "")],
+)
+def test_a_narrow_list_drops_columns_and_cuts_no_name_or_number(width, figures):
+    long = job(**STATUS)
+    long.raw["metadata"]["name"] = name = "llama-3-8b-support-chat-lr-1e-4-seed-1"
+    _, row = drawn(view.listing([long], False, NOW), width).splitlines()
+    assert row.split() == [name, "Running", *figures.split()]
+
+
+def test_no_lost_steps_are_told_of_a_job_that_reports_none():
+    text = drawn(view.detail(job(**STATUS | {"progress": None}), [], NOW))
+    assert "NodeLost, 1h ago, recovered in 4.3 s" in text
+
+
 def test_a_jobs_text_is_neither_markup_nor_a_command_to_the_terminal():
     text = "[/bold]:smile:\x1b]0;title\x07\x1b[2J\x9b\u202e"
     last = STATUS["lastInterruption"] | {"reason": text, "message": f"{text}.", "logTail": text}

@@ -183,6 +183,15 @@ def test_names_from_a_file_reach_the_terminal_as_text(plan):
     assert "[red]\\x1b[2J" in plan(raw_job(), nodes=raw_node("[red]\x1b[2J")).stdout
 
 
+def test_a_user_who_may_not_read_the_cluster_is_pointed_to_files(plan, monkeypatch):
+    def forbid(*_, **__):
+        raise kube.Refused(403, "nodes is forbidden")
+
+    monkeypatch.setattr(kube.Kube, "list", forbid)
+    result = plan(raw_job(), "-n", "default", nodes=None)
+    assert result.exit_code == 2 and "nodes is forbidden" in result.stderr and "--nodes" in result.stderr
+
+
 def test_live_it_reads_nodes_pods_and_the_volume_from_the_cluster(plan, monkeypatch):
     monkeypatch.setattr(kube, "_PAGE", 2)
     with bare_api_server() as server:

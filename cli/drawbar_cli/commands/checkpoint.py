@@ -36,6 +36,8 @@ def command(kube: Kube, name: str, wait: bool, timeout: float) -> None:
     if not wait:
         click.echo(f"Asked {job.name} for a checkpoint.", err=True)
         return
+    if job.status.phase == "Running" and job.status.progress is None and "train" not in job.raw["spec"]:
+        click.echo(f"{job.name} has reported no step. Only a script in a drawbar.Run can save.", err=True)
     earlier = job.status.control.answered_request
 
     def is_answered(current: "Job") -> bool:

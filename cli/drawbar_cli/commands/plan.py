@@ -3,7 +3,7 @@ import json
 import click
 
 from drawbar_cli.errors import AnswerIsNo, BadInput
-from drawbar_cli.kube import Kube, cluster_options
+from drawbar_cli.kube import Kube, Refused, cluster_options
 
 
 @click.command()
@@ -46,6 +46,11 @@ def command(
         plan = make_plan(job, namespace, sources, _read_levels(levels))
     except (InvalidJob, BadTemplate) as error:
         raise BadInput(str(error)) from None
+    except Refused as error:
+        if error.status != 403:
+            raise
+        advice = "plan reads the whole cluster's nodes, pods and volumes. With --nodes it reads files instead"
+        raise BadInput(f"{error.message}\n{advice}") from None
 
     if output == "json":
         answer = {"placed": bool(plan.workers), "workers": [node.name for node in plan.workers]}

@@ -28,7 +28,8 @@ def command(kube: Kube, name: str, wait: bool, timeout: float) -> None:
     job = access.find(kube, name)
     if not job.raw["spec"].get("suspend"):
         if job.has_ended:
-            raise AnswerIsNo(f"{job.name} is not suspended: it has ended ({job.state})")
+            advice = "To run it again, delete the job alone, not its claim, and apply it anew"
+            raise AnswerIsNo(f"{job.name} is not suspended: it has ended ({job.state}). {advice}")
         click.echo(f"{job.name} is not suspended ({job.state}).")
         return
     job = access.edit(kube, job, {"spec": {"suspend": False}})

@@ -29,6 +29,8 @@ def command(kube: Kube, name: str, wait: bool, timeout: float) -> None:
         raise AnswerIsNo(f"{job.name} ended first ({job.state})")
     saved, step = job.status.checkpoint, job.status.progress.step if job.status.progress else 0
     kept = f"Its checkpoint is {printable(saved.path)}." if saved else "It has no checkpoint."
+    if not (saved or job.status.progress) and "checkpoint" in job.raw["spec"]:
+        kept = "It has reported no checkpoint, though its folder may hold some."
     lost = step - (saved.step if saved else 0)
     click.echo(
         f"Suspended {job.name}. {kept}" + (f" It will make {lost:,} step(s) again." if lost > 0 else "")

@@ -12,6 +12,7 @@ from drawbar_api.spec import Level
 from drawbar_api.status import JobStatus
 from drawbar_api.units import format_duration, parse_time
 from drawbar_cli.jobs.access import Job, Worker
+from drawbar_cli.jobs.fitted_table import FittedTable
 from drawbar_cli.terminal import printable
 
 _COLOURS = {"Running": "green", "Succeeded": "blue", "Failed": "red", "Suspended": "magenta"}
@@ -52,25 +53,29 @@ def _steps(status: JobStatus) -> str:
     return f"{progress.step:,}" + (f"/{progress.total_steps:,}" if progress.total_steps else "")
 
 
-def listing(jobs: Sequence[Job], with_namespace: bool, now: float) -> Table:
-    headings = ["NAMESPACE"] * with_namespace + ["NAME", "PHASE", "WORKERS", "STEP", "LOSS", "SAVED", "AGE"]
-    columns = [Column(heading, no_wrap=True) for heading in headings]
-    table = Table(*columns, Column("MESSAGE", overflow="ellipsis"), box=None, pad_edge=False)
-    for job in jobs:
-        status = job.status
-        placed = status.placement.workers if status.placement and not status.finished else 0
-        figures = [
-            f"{placed}/{job.wanted('count', 1)}",
-            _steps(status),
-            (status.progress and status.progress.loss) or "",
-            f"{status.checkpoint.step:,}" if status.checkpoint else "",
-            _age(job.metadata["creationTimestamp"], now),
-        ]
-        message = _text(status.message)
-        message.no_wrap = True
-        name = [job.namespace] * with_namespace + [job.name]
-        table.add_row(*map(_text, name), _phase(status), *map(_text, figures), message)
-    return table
+def listing(jobs: Sequence[Job], with_namespace: bool, now: float) -> RenderableType:
+    headings = ["NAME", "PHASE", "WORKERS", "STEP", "LOSS", "SAVED", "AGE", "MESSAGE"]
+    return FittedTable(
+        ["NAMESPACE"] * with_namespace + headings,
+        [_listed(job, now) for job in jobs],
+        expendable=["AGE", "LOSS", "WORKERS", "SAVED", "STEP"],
+    )
+
+
+def _listed(job: Job, now: float) -> dict[str, Text]:
+    status = job.status
+    placed = status.placement.workers if status.placement and not status.finished else 0
+    cells = {
+        "NAMESPACE": job.namespace,
+        "NAME": job.name,
+        "WORKERS": f"{placed}/{job.wanted('count', 1)}",
+        "STEP": _steps(status),
+        "LOSS": (status.progress and status.progress.loss) or "",
+        "SAVED": f"{status.checkpoint.step:,}" if status.checkpoint else "",
+        "AGE": _age(job.metadata["creationTimestamp"], now),
+        "MESSAGE": status.message,
+    }
+    return {heading: _text(cell) for heading, cell in cells.items()} | {"PHASE": _phase(status)}
 
 
 def detail(job: Job, workers: Sequence[Worker], now: float, curve: Sequence[str] = ()) -> Group:
@@ -122,7 +127,7 @@ def _history(status: JobStatus, now: float) -> Iterator[Row]:
         _joined(_count(restarts.failures, "failure"), _count(restarts.disruptions, "disruption")),
     )
     recovered = last.recovery_seconds is not None and f"recovered in {last.recovery_seconds:.1f} s"
-    cost = f"{_count(last.lost_steps, 'step')} lost"
+    cost = status.progress is not None and f"{_count(last.lost_steps, 'step')} lost"
     yield "The latest", _joined(last.reason, f"{_age(last.time, now)} ago", cost, recovered)
     if last.message not in status.message:
         yield "", _text(last.message)

@@ -610,9 +610,9 @@ spec:
               rule: self.workers.gpusPerWorker > 0 || !('Required' in [self.placement.nvlink, self.placement.gds])
             - message: workers.count must be a multiple of placement.groups.size
               rule: '!has(self.placement.groups) || self.placement.groups.size < 1 || self.workers.count % self.placement.groups.size == 0'
-            - message: checkpoint.claimName and checkpoint.subPath cannot change
+            - message: 'checkpoint.claimName and checkpoint.subPath cannot change: delete the job to start in another folder'
               rule: '!has(oldSelf.checkpoint) || has(self.checkpoint) && self.checkpoint.claimName == oldSelf.checkpoint.claimName && has(self.checkpoint.subPath) == has(oldSelf.checkpoint.subPath) && (!has(self.checkpoint.subPath) || self.checkpoint.subPath == oldSelf.checkpoint.subPath)'
-            - message: train.model cannot change
+            - message: 'train.model cannot change: apply it under another name, or delete the job if it has not saved'
               rule: '!has(oldSelf.train) || has(self.train) && self.train.model == oldSelf.train.model'
           status:
             description: What the job is doing, written by the operator.
