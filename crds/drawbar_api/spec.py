@@ -240,7 +240,8 @@ class JobSpec(Model):
         ),
         # Stated here and not on the fields, where removing the parent and adding it back would pass.
         Rule(
-            "checkpoint.claimName and checkpoint.subPath cannot change: delete the job to start in another folder",
+            "checkpoint.claimName and checkpoint.subPath cannot change: "
+            "delete the job to start in another folder",
             "!has(oldSelf.checkpoint) || has(self.checkpoint)"
             " && self.checkpoint.claimName == oldSelf.checkpoint.claimName"
             " && has(self.checkpoint.subPath) == has(oldSelf.checkpoint.subPath)"

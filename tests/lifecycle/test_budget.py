@@ -121,8 +121,9 @@ def test_a_job_succeeds_when_its_last_worker_does_and_that_is_final():
     assert (scene.state, scene.live()) == (("Succeeded", "Completed"), [])
     assert [pod.exit.code for pod in scene.pods.values()] == [0, 0]
 
+    assert not scene.edit(ttlSecondsAfterFinished=3600).noted("AlreadySucceeded")
     scene.edit(command=["other"])
-    assert (scene.status.phase, scene.status.observed_generation, len(scene.pods)) == ("Succeeded", 2, 2)
+    assert (scene.status.phase, scene.status.observed_generation, len(scene.pods)) == ("Succeeded", 3, 2)
     assert "delete it and apply it again" in scene.wait(60).status.message
     assert scene.noted("AlreadySucceeded") == [scene.status.message]
 

@@ -171,6 +171,13 @@ def test_a_job_at_rest_answers_with_the_checkpoint_that_it_has():
     assert (scene.status.checkpoint.step, scene.status.checkpoint.request) == (7, "now")
 
 
+def test_the_checkpoint_of_a_stop_at_the_deadline_answers_a_request():
+    scene = Scene(activeDeadlineSeconds=100).steps(5, save=True).steps(2).request("now").wait(100).barrier()
+
+    saved = scene.status.checkpoint
+    assert (scene.status.phase, saved.step, saved.request) == ("Failed", 7, "now")
+
+
 def test_a_job_that_had_already_failed_answers_with_its_newest_checkpoint():
     scene = Scene().steps(7, save=True).steps(2).crash(fatal=True).request("now")
 

@@ -43,8 +43,9 @@ def _notice_edit(draft: Draft) -> None:
         return
     status.observed_generation = draft.job.metadata.generation
     if status.phase == "Succeeded":
-        draft.why = Problem("Completed", _NOT_RUN_AGAIN)
-        draft.note("AlreadySucceeded", _NOT_RUN_AGAIN)
+        if control.sized_for != draft.revision:  # not for an edit of ttlSecondsAfterFinished, say
+            draft.why = Problem("Completed", _NOT_RUN_AGAIN)
+            draft.note("AlreadySucceeded", _NOT_RUN_AGAIN)
         return
     if slips := applied_slips(draft.job.metadata.annotations):
         draft.note("SettingsDropped", f"kubectl apply left out part of the manifest: {slips}", warning=True)

@@ -52,7 +52,8 @@ def answer_at_rest(draft: Draft) -> None:
 def _why_not_its_newest(draft: Draft) -> str:
     status = draft.status
     if status.phase != draft.job.status.phase:  # it was asked while it could still have saved
-        if status.phase == "Failed":
+        stopped_as_planned = draft.why is not None and draft.why.reason == "DeadlineExceeded"
+        if status.phase == "Failed" and not stopped_as_planned:
             return "the job failed before it could save"
         if status.checkpoint and status.progress and status.progress.step > status.checkpoint.step:
             return f"the job stopped at step {status.progress.step} without saving it"
