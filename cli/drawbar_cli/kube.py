@@ -4,7 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 _CONNECT_SECONDS = 10
 _READ_SECONDS = 60
 _PAGE = 1000
-_MANAGER = "kubectl-drawbar"
+_MANAGER = "drawbar"  # Flux undoes the edits of a manager whose name starts with kubectl
 
 
 class Refused(BadInput):
@@ -119,8 +119,10 @@ class Kube:
 
 def _is_empty(path: str) -> bool:
     """kubectl passes over such a file, and the Python client refuses it."""
-    file = Path(path).expanduser()
-    return file.is_file() and not file.read_bytes().strip()
+    with suppress(OSError, RuntimeError):  # the second is for ~name with no such user
+        file = Path(path).expanduser()
+        return file.is_file() and not file.read_bytes().strip()
+    return False
 
 
 def _message(response: Any) -> str:

@@ -170,6 +170,12 @@ def test_of_several_kubeconfigs_the_first_to_name_a_context_decides(job, server,
     assert result.stdout.startswith(f"{job.namespace}/j")
 
 
+def test_a_kubeconfig_in_the_home_of_no_one_is_passed_over(job, server):
+    paths = f"~no-such-user/config:{server.kubeconfig}"
+    result = CliRunner().invoke(app, ["status", "j", "-n", job.namespace], env={"KUBECONFIG": paths})
+    assert result.stdout.startswith(f"{job.namespace}/j")
+
+
 @pytest.mark.parametrize(("end", "code"), [("Succeeded", 0), ("Failed", 1)])
 def test_a_watch_draws_the_loss_outlasts_an_outage_and_ends_as_the_job_does(job, end, code):
     steps = [
@@ -225,7 +231,7 @@ def test_suspend_waits_for_the_stop_and_tells_what_it_cost(job):
 
 def test_suspend_does_not_deny_checkpoints_that_the_job_never_told_of(job):
     assert "its folder may hold some" in job.run("suspend j", {"phase": "Suspended"}).stdout
-    assert "kubectl-drawbar" in [entry["manager"] for entry in job.get()["metadata"]["managedFields"]]
+    assert "drawbar" in [entry["manager"] for entry in job.get()["metadata"]["managedFields"]]
 
 
 @pytest.mark.parametrize("progress", [None, {"step": 1}])
