@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -314,9 +315,18 @@ def test_a_busy_hub_is_waited_for(server, tmp_path, pauses, where, replies, expe
 
 def test_a_hub_that_falls_silent_is_asked_again(server, tmp_path, pauses, monkeypatch):
     monkeypatch.setattr("drawbar.train.download._SECONDS_TO_ANSWER", 0.2)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0)
     answer_for_a_while(server, "do_GET", "/api/", [None])
     assert len(downloaded_shards(tmp_path)) == len(SHARDS)
     assert pauses[0] == 1
+
+
+def test_a_slow_mirror_is_given_the_time_that_the_user_has_set(server, tmp_path, pauses, monkeypatch):
+    monkeypatch.setattr("drawbar.train.download._SECONDS_TO_ANSWER", 1e-9)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 60)
+    server.RequestHandlerClass = Serving
+    server.spoil = lambda _, body: time.sleep(0.01) or body
+    assert (len(downloaded_shards(tmp_path)), pauses) == (len(SHARDS), [])
 
 
 def test_a_hub_that_stays_busy_is_left_to_a_restart_after_six_minutes(server, tmp_path, pauses):
@@ -332,9 +342,16 @@ def test_a_token_that_may_list_a_model_but_not_read_it_is_fatal(server, tmp_path
     assert "The hub says: Please enable access" in fatal("ModelNotFound", downloaded_shards, tmp_path)
 
 
-def test_a_403_that_is_not_the_hubs_is_left_to_a_restart(server, tmp_path):
-    answer_for_a_while(server, "do_GET", SHARDS[0], [(403, {})])
-    with pytest.raises(OSError, match="403"):
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refusal_by_the_hubs_storage_is_left_to_a_restart(server, tmp_path, status):
+    answer_for_a_while(server, "do_GET", "/resolve/", [(302, {"Location": "/storage"})] * len(SHARDS))
+    redirecting = server.RequestHandlerClass
+
+    def handle(self):
+        (Refusing if self.path == "/storage" else redirecting).do_GET(self)
+
+    server.RequestHandlerClass, server.answer = type("Storage", (Serving,), {"do_GET": handle}), (status, "")
+    with pytest.raises(OSError, match=str(status)):
         downloaded_shards(tmp_path)
 
 
@@ -363,9 +380,30 @@ def test_a_download_that_was_damaged_on_the_volume_is_made_again(server, tmp_pat
 
 
 def test_a_download_that_records_no_sizes_is_used_as_it_is(server, settings, tmp_path):
-    (settings / "SIZES").unlink()
+    weights = hub.fetch_weights("org/model", None, tmp_path)
+    (weights / "SIZES").unlink()
     server.RequestHandlerClass, server.answer = Refusing, (501, "")
-    assert hub.fetch("org/model", None, hub.SETTINGS, tmp_path) == settings
+    assert hub.fetch_weights("org/model", None, tmp_path) == weights
+
+
+def test_settings_edited_on_the_volume_stay_at_their_commit(settings, tmp_path):
+    (settings / "config.json").write_text("{}")
+    assert (hub.fetch("org/model", None, hub.SETTINGS, tmp_path) / "config.json").read_text() == "{}"
+    assert contents(hub.fetch_weights("org/model", None, tmp_path))[SHARDS[0]] == SHARDS[0] + "a" * 40
+
+
+def test_offline_the_only_copy_of_damaged_weights_is_kept(settings, tmp_path, monkeypatch):
+    weights = hub.fetch_weights("org/model", None, tmp_path)
+    (weights / SHARDS[0]).unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert sorted(contents(hub.fetch_weights("org/model", None, tmp_path))) == SHARDS[1:]
+
+
+def test_a_mirror_may_list_the_size_of_a_large_files_pointer(server, tmp_path, monkeypatch):
+    pointer = {"type": "file", "size": 9, "oid": "0" * 40}
+    monkeypatch.setattr(f"{__name__}.listed", lambda name, _: pointer | {"path": name})
+    server.RequestHandlerClass = Serving
+    assert downloaded_shards(tmp_path) == {name: name + server.commit for name in SHARDS}
 
 
 def test_shards_are_fetched_by_the_names_that_the_index_gives(server, tmp_path):
@@ -378,3 +416,5 @@ def test_shards_are_fetched_by_the_names_that_the_index_gives(server, tmp_path):
 def test_a_commit_with_only_pickles_names_the_folder_that_holds_the_job_to_it(server, settings, tmp_path):
     server.files = {"pytorch_model.bin": None}
     assert f"Delete {settings} " in fatal("BadModel", hub.fetch_weights, "org/model", None, tmp_path)
+    server.files = dict.fromkeys(FILES)  # that answer was not cached
+    assert sorted(contents(hub.fetch_weights("org/model", None, tmp_path))) == SHARDS

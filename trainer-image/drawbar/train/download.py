@@ -69,8 +69,9 @@ def download(
 
 
 def _listing(hub: huggingface_hub.HfApi, name: str, revision: str | None) -> tuple[str, dict[str, RepoFile]]:
+    timeout = max(_SECONDS_TO_ANSWER, huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
     try:
-        commit = str(hub.model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).sha)
+        commit = str(hub.model_info(name, revision=revision, timeout=timeout).sha)
         tree = hub.list_repo_tree(name, recursive=True, revision=commit)
         return commit, {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
     except json.JSONDecodeError as error:
@@ -79,8 +80,9 @@ def _listing(hub: huggingface_hub.HfApi, name: str, revision: str | None) -> tup
 
 def _fault(path: Path, listed: RepoFile) -> str | None:
     """The client checks a size at most, against the same reply that may have been cut."""
-    size = listed.lfs.size if listed.lfs else listed.size
-    if size and (found := path.stat().st_size) != size:
+    size, found = listed.lfs.size if listed.lfs else listed.size, path.stat().st_size
+    # A mirror that says nothing of LFS may list the size of a large file's pointer.
+    if found < size or (listed.lfs and found > size > 0):
         return f"it has {found:,} bytes, and is listed with {size:,}"
     if listed.lfs and re.fullmatch("[0-9a-f]{64}", listed.lfs.sha256):  # a gated model's may be masked
         digest = hashlib.sha256()

@@ -8,7 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import (
     HFValidationError,
     OfflineModeIsEnabled,
@@ -27,7 +27,7 @@ from drawbar.train.weight_files import indexed
 SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 _COMMIT = "COMMIT"  # names the commit that a downloaded folder came from
-_SIZES = "SIZES"
+_SIZES = "SIZES"  # of weights. Earlier releases wrote none
 
 
 def fetch_weights(name: str, revision: str | None, cache: Path) -> Path:
@@ -38,11 +38,7 @@ def fetch_weights(name: str, revision: str | None, cache: Path) -> Path:
     advice = f", from which its settings were downloaded. Delete {settings} to get those it has now"
     commit = (settings / _COMMIT).read_text()
     unusual = [glob.escape(file) for file in indexed(settings) if not _wanted(WEIGHTS, [file])]
-    folder = fetch(name, commit, WEIGHTS + unusual, cache, if_no_revision=advice)
-    if not any(folder.glob("*.safetensors")):
-        problem = f"{name} has no safetensors at {commit}{advice}. Weights are never read from pickles"
-        raise FatalError("BadModel", f"train.model: {problem}")
-    return folder
+    return fetch(name, commit, WEIGHTS + unusual, cache, if_no_revision=advice)
 
 
 def fetch(
@@ -73,6 +69,11 @@ def fetch(
                 + (f". The hub says: {words}" if words else ""),
             ) from None
         (draft / _COMMIT).write_text(commit)
+        if patterns == SETTINGS:  # no sizes: people edit these, and a branch may have moved on
+            return
+        if not sizes:
+            problem = f"{name} has no safetensors at {commit}{if_no_revision}"
+            raise FatalError("BadModel", f"train.model: {problem}. Weights are never read from pickles")
         (draft / _SIZES).write_text(json.dumps(sizes))
 
     try:
@@ -84,7 +85,8 @@ def fetch(
 
 
 def _is_whole(folder: Path) -> bool:
-    return not (folder / _SIZES).exists() or has_the_sizes_in(folder / _SIZES)  # earlier releases wrote none
+    """Offline, what is there is all that can be had."""
+    return is_offline_mode() or not (folder / _SIZES).exists() or has_the_sizes_in(folder / _SIZES)
 
 
 def _in_the_users_cache(name: str, revision: str | None, patterns: list[str]) -> Path:

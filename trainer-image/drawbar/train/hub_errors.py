@@ -21,11 +21,11 @@ _BROKEN_OFF = ("ReadTimeout", "ReadError", "RemoteProtocolError")
 
 
 def refusal(error: BaseException) -> str | None:
-    """The hub's own words. A 403 with none may be a link to its storage that has expired."""
+    """The hub's own words. A refusal with none may be a link to its storage that has expired."""
     for cause in _causes(error):
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403):
             words: str | None = cause.response.headers.get("X-Error-Message")
-            return words or ("Unauthorized" if cause.response.status_code == 401 else None)
+            return words
     return None
 
 
