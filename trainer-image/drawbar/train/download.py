@@ -26,8 +26,8 @@ _BLOCK = 1 << 20
 
 def download(
     name: str, revision: str | None, choose: Callable[[list[str]], list[str]], folder: Path, kept: Path
-) -> tuple[str, dict[str, int]]:
-    """Fills `folder`, and returns the commit and the files' sizes.
+) -> str:
+    """Fills `folder`, and returns the commit.
 
     Each file is also linked into `kept`, where a later try on any node finds it.
     """
@@ -40,7 +40,7 @@ def download(
 
     scratch.mkdir()
     (sentinel := scratch / "still-wanted").touch()
-    sizes: dict[str, int] = {}
+    done: set[str] = set()
 
     def get(file: str) -> None:
         # A maker that finishes first removes this folder, and the hub's client would make it again.
@@ -52,10 +52,10 @@ def download(
                 raise OSError(f"{file} of {name} came damaged from {hub.endpoint}: {fault}")
             sync(here)
             _link(here, there)
-        sizes[file] = here.stat().st_size
+        done.add(file)
 
     def get_the_rest() -> None:
-        errors = _until_one_fails(get, [file for file in chosen if file not in sizes])
+        errors = _until_one_fails(get, [file for file in chosen if file not in done])
         if full := _full_volume(errors):
             shutil.rmtree(kept, ignore_errors=True)  # other jobs' checkpoints need the room
             needed = sum(listed[file].size for file in chosen) / 2**30
@@ -65,7 +65,7 @@ def download(
 
     patiently(get_the_rest)
     shutil.rmtree(scratch, ignore_errors=True)
-    return commit, sizes
+    return commit
 
 
 def _listing(hub: huggingface_hub.HfApi, name: str, revision: str | None) -> tuple[str, dict[str, RepoFile]]:

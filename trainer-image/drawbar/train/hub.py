@@ -55,7 +55,7 @@ def fetch(
         os.environ.setdefault("HF_XET_CACHE", str(cache / "xet"))
         wanted = functools.partial(_wanted, patterns)
         try:
-            commit, sizes = download(name, revision, wanted, draft, kept_beside(draft))
+            commit = download(name, revision, wanted, draft, kept_beside(draft))
         except RevisionNotFoundError:
             raise FatalError("ModelNotFound", f"{name} has no revision {revision}{if_no_revision}") from None
         except (OSError, HFValidationError) as error:
@@ -68,6 +68,7 @@ def fetch(
                 "A gated or private model needs a valid HF_TOKEN in env, from an account that has access"
                 + (f". The hub says: {words}" if words else ""),
             ) from None
+        sizes = {file: (draft / file).stat().st_size for file in wanted([p.name for p in draft.iterdir()])}
         (draft / _COMMIT).write_text(commit)
         if patterns == SETTINGS:  # no sizes: people edit these, and a branch may have moved on
             return
