@@ -68,10 +68,10 @@ def fetch(
                 "A gated or private model needs a valid HF_TOKEN in env, from an account that has access"
                 + (f". The hub says: {words}" if words else ""),
             ) from None
-        sizes = {file: (draft / file).stat().st_size for file in wanted([p.name for p in draft.iterdir()])}
         (draft / _COMMIT).write_text(commit)
         if patterns == SETTINGS:  # no sizes: people edit these, and a branch may have moved on
             return
+        sizes = {file: (draft / file).stat().st_size for file in wanted([p.name for p in draft.iterdir()])}
         if not sizes:
             problem = f"{name} has no safetensors at {commit}{if_no_revision}"
             raise FatalError("BadModel", f"train.model: {problem}. Weights are never read from pickles")
