@@ -218,3 +218,47 @@ def test_live_it_reads_nodes_pods_and_the_volume_from_the_cluster(plan, monkeypa
         server.kubeconfig.write_text(server.kubeconfig.read_text().replace(server.token, "expired"))
         refused = live(raw_job())
         assert refused.exit_code == 2 and "Unauthorized" in refused.stderr
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with bare_api_server() as server:
+        for node in NODES:
+            server.api.request("POST", "/api/v1/nodes", node)
+        yield server
+
+
+def naming(field, name):
+    job = raw_job()
+    job["spec"] |= {field: name} if field == "priorityClassName" else {"podTemplate": {"spec": {field: name}}}
+    return job
+
+
+@pytest.mark.parametrize(
+    ("kind", "collection", "fields"),
+    [
+        ("PriorityClass", "/apis/scheduling.k8s.io/v1/priorityclasses", {"value": 1}),
+        ("RuntimeClass", "/apis/node.k8s.io/v1/runtimeclasses", {"handler": "h"}),
+        ("ServiceAccount", "/api/v1/namespaces/default/serviceaccounts", {}),
+    ],
+)
+def test_what_the_pod_names_must_be_in_the_cluster_or_beside_the_job(plan, cluster, kind, collection, fields):
+    def live(content):
+        return plan(content, "-o", "json", "--kubeconfig", cluster.kubeconfig, nodes=None)
+
+    job = naming(f"{kind[0].lower()}{kind[1:]}Name", "mine")
+    named = {"kind": kind, "metadata": {"name": "mine", "namespace": "default"}} | fields
+    refused = live(job)
+    assert refused.exit_code == 1 and f"there is no {kind} mine" in refused.stdout
+    assert workers(live(listing(named, job))) == workers(plan(job, "-o", "json")) == ["b0"]
+    cluster.api.request("POST", collection, named)
+    assert workers(live(job)) == ["b0"]
+
+
+def test_a_user_who_may_not_read_priority_classes_still_gets_a_plan(plan, cluster, monkeypatch):
+    def forbid(*_):
+        raise kube.Refused(403, "priorityclasses is forbidden")
+
+    monkeypatch.setattr(kube.Kube, "get", forbid)
+    job = naming("priorityClassName", "unknown")
+    assert workers(plan(job, "-o", "json", "--kubeconfig", cluster.kubeconfig, nodes=None)) == ["b0"]

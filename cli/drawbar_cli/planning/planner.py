@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from drawbar_api.job import TrainingJob
 from drawbar_api.names import JOB_LABEL, KUEUE_QUEUE_LABEL
@@ -46,12 +47,29 @@ def make_plan(
     for name, (claim, _) in storage.items():
         if claim is None and sources.live:
             return Plan(request, [], [], f"there is no PersistentVolumeClaim {name} in namespace {namespace}")
+    if absent := _absent_references(pod, namespace, sources):
+        return Plan(request, [], [], "; ".join(absent))
     decision = schedule([Demand("", job.full_name, request)], nodes.values(), usage, time.time())[""]
     if isinstance(decision, Wait):
         return Plan(request, [], [], decision.message)
     assert isinstance(decision, Grant)
     workers, spares = ([nodes[slot.node] for slot in slots] for slots in (decision.workers, decision.spares))
     return Plan(request, workers, spares)
+
+
+def _absent_references(pod: dict[str, Any], namespace: str, sources: Sources) -> list[str]:
+    """Admission refuses a pod that names one of these, if it is not there."""
+    accounts = f"/api/v1/namespaces/{quote(namespace, '')}/serviceaccounts"
+    references = [
+        ("priorityClassName", "PriorityClass", "/apis/scheduling.k8s.io/v1/priorityclasses", None),
+        ("runtimeClassName", "RuntimeClass", "/apis/node.k8s.io/v1/runtimeclasses", None),
+        ("serviceAccountName", "ServiceAccount", accounts, namespace),
+    ]
+    return [
+        f"there is no {kind} {name}" + (f" in namespace {scope}" if scope else "")
+        for field, kind, collection, scope in references
+        if (name := pod["spec"].get(field)) and sources.lacks(kind, collection, str(name), scope)
+    ]
 
 
 def _claim_names(pod: dict[str, Any]) -> list[str]:

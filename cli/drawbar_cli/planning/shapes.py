@@ -117,6 +117,10 @@ class _Storage(_Shape):
     spec: _StorageSpec
 
 
+class _Named(_Shape):
+    metadata: _Metadata
+
+
 _SHAPES: dict[str, type[_Shape]] = {
     "Node": _Node,
     "Pod": _Pod,
@@ -130,7 +134,7 @@ def checked(documents: list[dict[str, Any]], kind: str, path: str) -> list[dict[
     found = [document for document in documents if document["kind"] == kind]
     for number, document in enumerate(found, 1):
         try:
-            _SHAPES[kind].model_validate(document)
+            _SHAPES.get(kind, _Named).model_validate(document)
         except ValidationError as error:
             first = error.errors()[0]
             field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])

@@ -7,12 +7,13 @@ from urllib.parse import quote
 
 from drawbar_api.manifests import read_documents
 from drawbar_cli.errors import BadInput
-from drawbar_cli.kube import Kube
+from drawbar_cli.kube import Kube, Refused
 from drawbar_cli.planning.shapes import checked
 
 Json = dict[str, Any]
 
 _CLAIM, _VOLUME = "PersistentVolumeClaim", "PersistentVolume"
+_VOLUMES = "/api/v1/persistentvolumes"
 _CORE_KINDS = {
     *("ComponentStatus", "ConfigMap", "Endpoints", "Event", "LimitRange", "Namespace", "Node", "Pod"),
     *("PodTemplate", "ReplicationController", "ResourceQuota", "Secret", "Service", "ServiceAccount"),
@@ -46,20 +47,28 @@ class Sources:
     def storage(self, namespace: str, claim_name: str) -> tuple[Json | None, Json | None]:
         """A claim and its volume. A claim beside the job counts too, since it is applied with the job."""
         claim = self._find(
-            _CLAIM, f"namespaces/{quote(namespace, '')}/persistentvolumeclaims", claim_name, namespace
+            _CLAIM, f"/api/v1/namespaces/{quote(namespace, '')}/persistentvolumeclaims", claim_name, namespace
         )
         volume_name = claim and claim["spec"].get("volumeName")
-        return claim, self._find(_VOLUME, "persistentvolumes", volume_name, None) if volume_name else None
+        return claim, self._find(_VOLUME, _VOLUMES, volume_name, None) if volume_name else None
+
+    def lacks(self, kind: str, collection: str, name: str, namespace: str | None) -> bool:
+        """Whether the cluster surely has none, and none is applied with the job."""
+        try:
+            return self.live and self._find(kind, collection, name, namespace) is None
+        except Refused as error:
+            if error.status not in (400, 403):  # a name that cannot be looked up, or no right to look
+                raise
+            return False
 
     def _find(self, kind: str, collection: str, name: str, namespace: str | None) -> Json | None:
-        if self.live and (found := self._kube.get(f"/api/v1/{collection}/{quote(name, '')}")):
+        if self.live and (found := self._kube.get(f"{collection}/{quote(name, '')}")):
             return found
         for path, documents in self.documents.items():
             for each in checked(documents, kind, path):
-                if each["metadata"]["name"] == name and each["metadata"].get("namespace") in (
-                    None,
-                    namespace,
-                ):
+                # kubectl ignores a namespace on a kind that has none.
+                is_here = namespace is None or each["metadata"].get("namespace") in (None, namespace)
+                if is_here and each["metadata"]["name"] == name:
                     return each
         return None
 
