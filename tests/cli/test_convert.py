@@ -307,3 +307,11 @@ def test_kubeflows_names_are_found_in_a_scripts_options_and_in_annotations():
 def test_a_slip_within_braces_is_refused_and_not_erased():
     result = invoke(pytorch_job(role(resources={"limits": {"nvidia.com/gpu:8": None}})))
     assert (result.exit_code, "'nvidia.com/gpu:8' with no value" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "cp1252"])
+def test_the_manifest_is_utf_8_whatever_the_locale(encoding):
+    source = json.dumps(pytorch_job(role(args=["é", "損"])))
+    result = CliRunner(charset=encoding).invoke(app, ["convert", "-"], input=source)
+    (document,) = load_all(result.stdout_bytes.decode())
+    assert document["spec"]["command"][-2:] == ["é", "損"]

@@ -47,6 +47,6 @@ def command(file: str, entrypoint: str) -> None:
         except InvalidJob as error:
             raise BadInput(printable(f"{file}: object {at + 1}: {error}")) from None
         remarks += [f"{documents[at]['metadata']['name']}: {note}" for note in notes]
-    click.echo(to_yaml(documents), nl=False)
+    click.echo(to_yaml(documents).encode(), nl=False)  # kubectl reads UTF-8, whatever the locale
     for remark in remarks:
         click.echo(printable(remark), err=True)
