@@ -6,6 +6,7 @@ import pkgutil
 import click
 
 from drawbar_cli import commands
+from drawbar_cli.terminal import allow_any_character
 
 
 class _Commands(click.Group):
@@ -26,3 +27,4 @@ def app() -> None:
 
     Exit status: 0 done, 1 the answer is no, 2 bad input.
     """
+    allow_any_character()

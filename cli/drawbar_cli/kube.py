@@ -39,6 +39,8 @@ class Kube:
         from kubernetes import client
         from kubernetes.config import kube_config
 
+        from drawbar_cli.kubeconfig import StrictLoader
+
         settings = client.Configuration(retries=False)
         try:
             paths = [path for path in self._kubeconfig.split(os.pathsep) if not _is_empty(path)]
@@ -48,7 +50,7 @@ class Kube:
             # kubectl takes the first file's, and the Python client the last's.
             current = (config.get("current-context") for config in merger.config_files.values())
             context = self._context or next(filter(None, current), None)
-            loader = kube_config.KubeConfigLoader(merger.config, context, config_base_path=None)
+            loader = StrictLoader(merger.config, context, config_base_path=None)
             loader.load_and_set(settings)
         except BadInput:
             raise
@@ -82,8 +84,8 @@ class Kube:
         return self._json("PATCH", path, {"fieldValidation": "Strict", "fieldManager": _MANAGER}, merge_patch)
 
     def lines(self, path: str, **query: str) -> Iterator[str]:
-        """A text answer as it arrives, such as a pod's log."""
-        with self._answer("GET", path, query, None, read_seconds=None) as response:
+        """A text answer as it arrives, such as a pod's log. Only one that is followed may pause for long."""
+        with self._answer("GET", path, query, None, None if "follow" in query else _READ_SECONDS) as response:
             for line in response:
                 yield line.decode(errors="replace").removesuffix("\n")
 

@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import os
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -19,6 +22,7 @@ from e2e.cluster import wait_for
 from e2e.cluster.apiserver import bare_api_server
 
 NUMBERS = itertools.count()
+PLUGIN_API = "client.authentication.k8s.io/v1"
 SAVED = {"step": 40, "path": "a/step-000000040"}
 
 
@@ -271,3 +275,51 @@ def test_resume_waits_until_the_job_trains_or_must_queue(job, outcome, expected)
     job.edit(suspend=True)
     job.report(phase="Suspended")
     assert said(job.run("resume j", queued("Pending"), {"phase": "Starting"}, outcome)) == expected
+
+
+def with_plugin(server, path, *command):
+    config = json.loads(server.kubeconfig.read_text())
+    plugin = {"apiVersion": PLUGIN_API, "command": command[0], "args": command[1:], "installHint": "Ask\nIT."}
+    config["users"][0]["user"] = {"exec": plugin}
+    path.write_text(json.dumps(config))
+    return path
+
+
+def credential(**status):
+    return json.dumps({"apiVersion": PLUGIN_API, "kind": "ExecCredential", "status": status})
+
+
+def test_a_credential_plugin_is_used(job, server, tmp_path):
+    config = with_plugin(server, tmp_path / "config", "echo", credential(token=server.token))
+    assert invoke(config, "status", "j", "-n", job.namespace).stdout.startswith(f"{job.namespace}/j")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (["no-such-plugin"], "No such file or directory: 'no-such-plugin' Ask IT."),
+        (["sh", "-c", "echo log in again >&2; exit 3"], "returned 3. log in again"),
+        (["echo", credential()], "missing token"),
+    ],
+)
+def test_a_credential_plugin_that_fails_is_named_as_the_cause(server, tmp_path, command, cause):
+    result = invoke(with_plugin(server, tmp_path / "config", *command), "status", "j")
+    (line,) = result.stderr.splitlines()
+    assert result.exit_code == 2 and f"credential plugin {command[0]} failed" in line and cause in line
+
+
+def test_status_is_shown_in_an_encoding_that_lacks_its_characters(job, server):
+    job.report(phase="Running", message="é 損", progress={"step": 1, "totalSteps": 2})
+    words = ["status", "j", "-n", job.namespace, "--kubeconfig", str(server.kubeconfig)]
+    environment = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    shown = subprocess.check_output([sys.executable, "-m", "drawbar_cli", *words], env=environment)
+    assert b"\xe9 \\u640d\n" in shown and b"############------------ 50%" in shown
+
+
+def test_a_plugin_that_fails_to_renew_a_token_leaves_the_verdict_to_the_cluster(server, tmp_path):
+    answer = tmp_path / "answer"
+    answer.write_text(credential(token=server.token, expirationTimestamp="2000-01-01T00:00:00Z"))
+    kube = Kube(str(with_plugin(server, tmp_path / "config", "cat", str(answer))), None, None)
+    before = kube.get("/api/v1/namespaces/default")
+    answer.unlink()
+    assert kube.get("/api/v1/namespaces/default") == before is not None

@@ -6,6 +6,7 @@ import re
 import pytest
 from rich.console import Console
 
+from drawbar_api.names import LAST_APPLIED
 from drawbar_api.units import format_time
 from drawbar_cli.jobs import view
 from drawbar_cli.jobs.access import Job, Worker
@@ -167,3 +168,9 @@ def test_any_losses_can_be_drawn(losses):
 def test_a_long_watch_keeps_both_ends_in_bounded_memory():
     points = curve(*((step, 1) for step in range(2500))).points
     assert len(points) <= 2000 and (points[0][0], points[-1][0]) == (0, 2499)
+
+
+def test_settings_that_kubectl_dropped_are_shown_for_as_long_as_the_slip_is_applied():
+    slipped = job(**STATUS)
+    slipped.raw["metadata"]["annotations"] = {LAST_APPLIED: '{"spec": {"workers": {"count:2": null}}}'}
+    assert "Dropped       spec.workers has a key 'count:2' with no" in drawn(view.detail(slipped, [], NOW))

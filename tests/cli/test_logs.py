@@ -1,11 +1,18 @@
 """Streams that are cut, and pods that are replaced. Real kubelets are in e2e/test_cli.py."""
 
+import itertools
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
 import pytest
 
 from drawbar_cli.errors import AnswerIsNo, BadInput
 from drawbar_cli.jobs import logs
 from drawbar_cli.jobs.access import Job
-from drawbar_cli.kube import Refused
+from drawbar_cli.kube import Kube, Refused
 
 JOB = {"metadata": {"name": "j", "namespace": "n", "uid": "u", "generation": 1}, "spec": {}}
 CUT = BadInput("cannot reach the cluster")
@@ -107,3 +114,37 @@ def test_a_stream_that_is_cut_before_its_first_line_does_not_bring_back_the_whol
 def test_following_without_permission_ends_with_the_reason():
     with pytest.raises(BadInput, match="forbidden"):
         reader(ScriptedCluster([pod("a", 0)], a=[[Refused(403, "forbidden")]])).follow()
+
+
+@pytest.mark.parametrize(("seconds", "asked", "shown"), [(30, 2, "[2] far\n"), (0, 3, "[1] near\n[2] far\n")])
+def test_a_silent_node_is_waited_for_once(capsys, monkeypatch, seconds, asked, shown):
+    clock = itertools.count(step=seconds)
+    monkeypatch.setattr(logs, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    nodes = {"a": "dead", "b": "dead", "c": "live"}
+    pods = [pod(name, index) | {"spec": {"nodeName": nodes[name]}} for index, name in enumerate(nodes)]
+    cluster = ScriptedCluster(pods, a=[[Refused(500, "no log")]], b=[["near"]], c=[["far"]])
+    with pytest.raises(AnswerIsNo, match=f"{4 - asked} of 3"):
+        reader(cluster).print()
+    assert (len(cluster.queries), capsys.readouterr().out) == (asked, shown)
+
+
+def test_a_log_that_stalls_is_given_up_unless_it_is_followed(monkeypatch, tmp_path):
+    class Stalling(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+            time.sleep(0.3) if "follow" in self.path else self.rfile.read()
+            self.wfile.write(b"late\n" if "follow" in self.path else b"")
+
+    monkeypatch.setattr("drawbar_cli.kube._READ_SECONDS", 0.05)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Stalling) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        config = {
+            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        }
+        (tmp_path / "config").write_text(json.dumps(config))
+        kube = Kube(str(tmp_path / "config"), "c", None)
+        with pytest.raises(BadInput, match="timed out"):
+            list(kube.lines("/log"))
+        assert list(kube.lines("/log", follow="true")) == ["late"]
+        server.shutdown()

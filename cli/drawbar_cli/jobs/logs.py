@@ -21,6 +21,7 @@ MOST_FOLLOWED = 64
 _LOOK_SECONDS = 1.0
 # A stream from a dead node never ends.
 _LAST_WORDS_SECONDS = 5.0
+_LONG_SILENCE_SECONDS = 2.5  # a dead node on the same subnet is given up after 3 s
 _COLOURS = ("cyan", "green", "yellow", "magenta", "blue")
 _STYLE_OR_ERASE = re.compile(r"\x1b\[[0-9;]*[mK]")
 _STAMPED = re.compile(r"(\d{4}-\d\d-\d\dT\S+) (.*)", re.DOTALL)
@@ -51,15 +52,30 @@ class Logs:
         workers, unread = self._chosen(), 0
         if not workers:
             raise AnswerIsNo(f"no such worker of {self._job.name} has a log now ({self._job.state})")
+        silent_nodes: set[str] = set()
         for worker in workers:
             try:
-                for line in self._kube.lines(self._path(worker), **self._query(self._tail)):
+                if worker.node in silent_nodes:
+                    raise BadInput(f"its node {worker.node} does not answer")
+                for line in self._whole_log(worker, silent_nodes):
                     self._show(worker, line)
             except BadInput as error:
                 self._complain(worker, error)
                 unread += 1
         if unread:
             raise AnswerIsNo(f"{unread} of {len(workers)} logs could not be read")
+
+    def _whole_log(self, worker: Worker, silent_nodes: set[str]) -> Iterator[str]:
+        """A node that fails after a long silence would keep each of its other workers waiting as long."""
+        asked = time.monotonic()
+        try:
+            for line in self._kube.lines(self._path(worker), **self._query(self._tail)):
+                yield line
+                asked = time.monotonic()
+        except BadInput as error:
+            if access.is_outage(error) and time.monotonic() - asked >= _LONG_SILENCE_SECONDS:
+                silent_nodes.add(worker.node)
+            raise
 
     def follow(self) -> None:
         """Until the job has ended or is deleted."""

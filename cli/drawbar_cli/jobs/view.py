@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from drawbar_api.slips import applied_slips
 from drawbar_api.spec import Level
 from drawbar_api.status import JobStatus
 from drawbar_api.units import format_duration, parse_time
@@ -88,6 +89,9 @@ def detail(job: Job, workers: Sequence[Worker], now: float, curve: Sequence[str]
     for rows in (_progress(status, curve), _history(status, now), _placement(job, workers)):
         for heading, content in rows:
             grid.add_row(heading, content)
+    # The operator's event about them expires within an hour.
+    if slips := applied_slips(job.metadata.get("annotations", {})):
+        grid.add_row("Dropped", _text(slips, "red"))
     return Group(title, *([_text(message, "yellow")] if message else []), grid)
 
 
