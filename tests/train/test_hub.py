@@ -11,11 +11,13 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
 
 from drawbar.train import hub, hub_errors
+from drawbar.train.weight_files import weight_files
 from tests.train.support import fatal
 
 TAGGED = "9" * 40
@@ -52,7 +54,7 @@ class Serving(Refusing):
     def do_HEAD(self):
         named = re.search("[0-9a-f]{40}", self.path.replace("/v9", TAGGED))
         commit = named[0] if named else self.server.commit
-        name = self.path.replace("/main/", f"/{commit}/").partition(f"/resolve/{commit}/")[2]
+        name = unquote(self.path).replace("/main/", f"/{commit}/").partition(f"/resolve/{commit}/")[2]
         if "/tree/" in self.path:
             reply = [listed(each, self.content(each, commit)) for each in self.server.files]
         else:
@@ -418,3 +420,38 @@ def test_a_commit_with_only_pickles_names_the_folder_that_holds_the_job_to_it(se
     assert f"Delete {settings} " in fatal("BadModel", hub.fetch_weights, "org/model", None, tmp_path)
     server.files = dict.fromkeys(FILES)  # that answer was not cached
     assert sorted(contents(hub.fetch_weights("org/model", None, tmp_path))) == SHARDS
+
+
+def with_index(server, shards, *others):
+    index = json.dumps({"weight_map": {shard: shard for shard in shards}})
+    server.RequestHandlerClass = Serving
+    server.files = dict.fromkeys([*shards, *others]) | {"model.safetensors.index.json": index}
+
+
+@pytest.mark.parametrize(
+    ("shards", "others", "expected"),
+    [
+        (SHARDS, ["model.safetensors"], ["model.safetensors"]),
+        (SHARDS, ["model.fp16.safetensors"], SHARDS),
+        ([], ["model.safetensors", "model.fp16.safetensors"], ["model.safetensors"]),
+        (["model.safetensors", SHARDS[0]], [], [SHARDS[0], "model.safetensors"]),
+        (["parts/[1].safetensors"], ["parts/1.safetensors"], ["parts/[1].safetensors"]),
+    ],
+)
+def test_just_the_weights_that_are_read_are_fetched(server, tmp_path, shards, others, expected):
+    with_index(server, shards, *others)
+    folder = hub.fetch_weights("org/model", None, tmp_path)
+    assert sorted(folder.rglob("*.safetensors")) == weight_files(folder) == [folder / n for n in expected]
+
+
+def test_a_shard_in_a_subfolder_that_was_cut_on_the_volume_is_fetched_again(server, tmp_path):
+    with_index(server, [shard := "parts/1.safetensors"])
+    os.truncate(hub.fetch_weights("org/model", None, tmp_path) / shard, 3)
+    assert (hub.fetch_weights("org/model", None, tmp_path) / shard).read_text() == shard + server.commit
+
+
+@pytest.mark.parametrize("shard", ["../out.safetensors", "{}/out.safetensors"])
+def test_an_index_cannot_send_a_download_out_of_its_folder(server, tmp_path, shard):
+    with_index(server, [shard.format(tmp_path)])
+    fatal("BadModel", weight_files, hub.fetch_weights("org/model", None, tmp_path))
+    assert not list(tmp_path.rglob("out.safetensors"))

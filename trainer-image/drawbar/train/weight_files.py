@@ -19,6 +19,13 @@ def indexed(folder: Path) -> list[str]:
         return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
 
 
+def used(shards: list[str], files: list[str]) -> list[str]:
+    """Those of `files` that `weight_files` needs, given the index's `shards`. All, if there is no telling."""
+    if _SINGLE in files and _SINGLE not in shards:
+        return [_SINGLE]
+    return [file for file in files if not shards or file == _INDEX or file in shards]
+
+
 def weight_files(folder: Path) -> list[Path]:
     names = indexed(folder) or [_SINGLE]
     if _SINGLE not in names and (folder / _SINGLE).exists():
