@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 from benchmarks.checkpoint_costs import peak_of
 from drawbar import memory
@@ -127,6 +129,30 @@ def test_a_copy_stays_on_a_gpu_that_fills_up_if_the_host_has_no_room(
     assert place_of_copy(with_gradients(), free=0) == "gpu"
     monkeypatch.setattr(cuda, "spare_memory", lambda _: spare)
     assert place_of_copy(with_gradients(mib), free) == place
+
+
+def copies_a_sharded_weight(folder, mesh_device, free):
+    """Offload leaves a DTensor's memory on the CPU and its mesh on the GPU, for which meta stands in."""
+    mesh = init_device_mesh("cpu", (1,))
+    weight = torch.nn.Parameter(DTensor.from_local(torch.ones(32 * MIB), mesh, [Shard(0)]))
+    state = {"weight": weight, "optimizer": torch.optim.SGD([weight])}
+    with pytest.MonkeyPatch.context() as patch, Checkpointer(gds="Ignored") as checkpointer:
+        patch.setattr(DeviceMesh, "device_type", mesh_device, raising=False)
+        patch.setattr(memory, "free_by_pool", lambda: {"pod": free})
+        checkpointer.start_save(state, folder).result()
+        return not checkpointer.memory_lacking
+
+
+def copies_by_mesh_and_room(folder):
+    cases = [("meta", ENOUGH_FOR_128), ("meta", TOO_LITTLE_FOR_128), ("cpu", ENOUGH_FOR_128)]
+    return [
+        copies_a_sharded_weight(folder / str(number), device, free + 128 * MIB)
+        for number, (device, free) in enumerate(cases)
+    ]
+
+
+def test_offloaded_weights_keep_room_for_their_gradients_and_none_for_activations(tmp_path):
+    assert run_ranks(1, copies_by_mesh_and_room, tmp_path) == [[True, False, False]]
 
 
 def on_two_nodes(folder):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -40,6 +40,8 @@ class Collected:
     trained: bool = False
     # The bytes of the gradients that the next backward pass will allocate on the host.
     coming_gradients: int = 0
+    # Those that a GPU will compute and send there, as under FSDP2's CPU offload, are counted apart.
+    offloaded_gradients: int = 0
 
 
 def check_keys(state: Mapping[str, Any]) -> None:
@@ -136,7 +138,10 @@ class _Collector(Encoder):
             local = self._locate(parameter, path)
             self.found.optimized.add(local.identity)
             if local.tensor.is_cpu and parameter.requires_grad and parameter.grad is None:
-                self.found.coming_gradients += local.tensor.nbytes
+                if local.distributed and cast(Any, parameter).device_mesh.device_type != "cpu":
+                    self.found.offloaded_gradients += local.tensor.nbytes
+                else:
+                    self.found.coming_gradients += local.tensor.nbytes
         self.found.trained |= bool(optimizer.state) or any(each.grad is not None for each in parameters)
         state = {names.get(index, index): value for index, value in packed.pop("state").items()}
         self._in_optimizer_state = True

@@ -14,6 +14,7 @@ class Demand(NamedTuple):
     free: Mapping[str, int]  # in each pool that the rank draws on
     holds: int  # the bytes of its state
     gradients: int  # the bytes of those that its next step will allocate on the host
+    offloaded: int = 0  # the same, where the step itself runs on a GPU
 
 
 def rooms(demands: Sequence[Demand]) -> list[int | None]:
@@ -22,7 +23,7 @@ def rooms(demands: Sequence[Demand]) -> list[int | None]:
     for demand in demands:
         for pool in demand.free:
             held[pool] += demand.holds
-            set_aside[pool] += demand.gradients * _STEP_PER_GRADIENT
+            set_aside[pool] += demand.gradients * _STEP_PER_GRADIENT + demand.offloaded
 
     def share(demand: Demand, pool: str) -> int:
         return (demand.free[pool] - _RESERVE - set_aside[pool]) * demand.holds // max(1, held[pool])

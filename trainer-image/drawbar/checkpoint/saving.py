@@ -235,7 +235,7 @@ class Save:
 
 def _demand(found: Collected) -> Demand:
     holds = sum(item.local.tensor.nbytes for item in (*found.items.values(), *found.per_rank_items.values()))
-    return Demand(memory.free_by_pool(), holds, found.coming_gradients)
+    return Demand(memory.free_by_pool(), holds, found.coming_gradients, found.offloaded_gradients)
 
 
 def _raising(error: Exception) -> Callable[[], Written]:
