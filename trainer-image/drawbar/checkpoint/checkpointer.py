@@ -20,7 +20,6 @@ from drawbar.checkpoint.destinations import Destination, NewFolder
 from drawbar.checkpoint.errors import CheckpointError
 from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.loading import Loaded, LoadOptions, load_state
-from drawbar.checkpoint.paths import expanded
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.saving import CachedPlan, Save, Saved, SaveOptions
@@ -83,7 +82,7 @@ class Checkpointer:
         for a framework's own files.
         """
         options = SaveOptions(step, metadata, per_rank, write_files)
-        return self._save(state, NewFolder(expanded(folder), commit), options)
+        return self._save(state, NewFolder(Path(folder), commit), options)
 
     def start_save(
         self,
@@ -102,7 +101,7 @@ class Checkpointer:
         and any optimizer's next step waits for that. Call `wait_for_copy` before changing them otherwise.
         """
         options = SaveOptions(step, metadata, per_rank)
-        return self._start_save(state, NewFolder(expanded(folder), commit), options, overlap)
+        return self._start_save(state, NewFolder(Path(folder), commit), options, overlap)
 
     def load(
         self,
@@ -119,7 +118,7 @@ class Checkpointer:
         """Raises `GdsUnproven` now, rather than at the first save, if GDS is required and does not work."""
         if self._router.gds_mode == "Required":
             self.wait()
-            self._peers.agree(lambda: self._router.for_writing(cuda.current_gpu(), expanded(directory)))
+            self._peers.agree(lambda: self._router.for_writing(cuda.current_gpu(), Path(directory)))
 
     def wait_for_copy(self) -> None:
         """Returns when the state may change without affecting the save in the background."""
@@ -200,7 +199,7 @@ class Checkpointer:
     def _load(self, state: Mapping[str, Any], folder: StrPath, options: LoadOptions) -> Loaded:
         self.wait()
         with not_collected(unless=options.read_files is not None):
-            return load_state(self._peers, self._router, state, expanded(folder), options)
+            return load_state(self._peers, self._router, state, Path(folder), options)
 
 
 def _fail(future: Future[Saved], error: BaseException) -> None:

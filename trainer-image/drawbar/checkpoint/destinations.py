@@ -1,5 +1,6 @@
 """Where a save's files go, and what makes them count. Only rank 0 calls these."""
 
+import logging
 import os
 import re
 import secrets
@@ -13,6 +14,8 @@ from typing import Any, Protocol
 from drawbar import durable, lookups
 from drawbar.checkpoint import manifest
 from drawbar.checkpoint.errors import StorageError
+
+logger = logging.getLogger(__name__)
 
 _SHARD = re.compile(r"rank-\d{5,}(-[0-9a-f]{8})?\.safetensors")
 
@@ -154,3 +157,6 @@ def make_durably(folder: Path, below: Path | None = None) -> None:
         make_durably(folder.parent, below)
         folder.mkdir(exist_ok=True)
         durable.sync(folder.parent)
+        # Not expanded: a script that looks for its checkpoint with os.path.exists would never resume.
+        if folder.name == "~":
+            logger.warning("Made the folder %s. For the home folder, use os.path.expanduser", folder)

@@ -20,7 +20,6 @@ from drawbar.checkpoint.header import DTYPES, lay_out, size_of
 from drawbar.checkpoint.manifest import Manifest, TensorRecord, read_manifest
 from drawbar.checkpoint.model_files import describe_model, saved_config, saved_files
 from drawbar.checkpoint.model_folder import CONFIG, ModelFolder
-from drawbar.checkpoint.paths import expanded
 from drawbar.checkpoint.reader import Reader, Request
 from drawbar.checkpoint.replacement import minding_replacement
 from drawbar.checkpoint.routes import Router
@@ -77,7 +76,6 @@ def export(
     """
     if dtype not in (None, *FLOATS):
         raise ValueError(f"dtype is {dtype!r}, and must be one of {', '.join(FLOATS)}")
-    checkpoint, out = expanded(checkpoint), expanded(out)
     manifest = read_manifest(checkpoint)
     config = saved_config(manifest.metadata) if config is None else config
     if config is None:
@@ -95,10 +93,10 @@ def export(
     entries = _as_published(weights, publisher) if publisher else weights
     files = saved_files(manifest.metadata) | {CONFIG: _json(config)}
 
-    reader = Reader(Router(), checkpoint, manifest)
+    reader = Reader(Router(), Path(checkpoint), manifest)
     with storage_errors(), minding_replacement(checkpoint, manifest):
-        lookups.refresh(out)
-        destination = ModelFolder(out.resolve(), replace)
+        lookups.refresh(Path(out))
+        destination = ModelFolder(Path(out).resolve(), replace)
         try:
             shards, writer = _shards(entries, shard_bytes), _ShardWriter(reader)
             for name, shard in shards.items():

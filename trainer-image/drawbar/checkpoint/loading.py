@@ -16,7 +16,6 @@ from drawbar.checkpoint.collect import check_keys
 from drawbar.checkpoint.errors import StateMismatch, malformed, storage_errors
 from drawbar.checkpoint.frameworks import call_to_its_end
 from drawbar.checkpoint.manifest import FILES_FOLDER, Manifest, read_manifest
-from drawbar.checkpoint.paths import expanded
 from drawbar.checkpoint.peers import Peers
 from drawbar.checkpoint.reader import Own, Reader
 from drawbar.checkpoint.replacement import (
@@ -163,7 +162,7 @@ def _match_per_rank(matcher: Matcher, saved: Any, target: Any, path: tuple[str])
 
 def read_per_rank(folder: str | os.PathLike[str], key: str, ranks: Iterable[int] | None = None) -> list[Any]:
     """The value that each rank, or each of `ranks`, saved under a top-level key. Involves no other rank."""
-    manifest = read_manifest(folder := expanded(folder))
+    manifest = read_manifest(folder)
     if key not in manifest.keys:
         raise StateMismatch(f"{folder} lacks {key!r}")
     ranks = list(range(manifest.world_size) if ranks is None else map(operator.index, ranks))
@@ -171,7 +170,7 @@ def read_per_rank(folder: str | os.PathLike[str], key: str, ranks: Iterable[int]
         raise StateMismatch(
             f"{folder} was saved by {manifest.world_size} ranks, and has no rank {unknown[0]!r}"
         )
-    reader = Reader(Router(), folder, manifest)
+    reader = Reader(Router(), Path(folder), manifest)
     values, room = [], None
     with storage_errors(), minding_replacement(folder, manifest):
         reader.fetch_headers(ranks)

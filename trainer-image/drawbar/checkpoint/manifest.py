@@ -20,7 +20,6 @@ from drawbar.checkpoint.checksums import ALGORITHMS, BLOCK, DIGITS
 from drawbar.checkpoint.errors import Damaged, NewerFormat, UnsupportedState, malformed, storage_errors
 from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.header import DTYPES, size_of
-from drawbar.checkpoint.paths import expanded
 from drawbar.checkpoint.repeats import loads_sharing
 
 T = TypeVar("T")
@@ -125,8 +124,8 @@ def write_manifest(folder: Path, manifest: Manifest, tensors: str) -> None:
 
 @not_collected()
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
-    lookups.refresh(folder := expanded(folder))
-    with storage_errors(), disk.opened(folder, NAME, direct=False) as file:
+    lookups.refresh(Path(folder))
+    with storage_errors(), disk.opened(Path(folder), NAME, direct=False) as file:
         if os.fstat(file.descriptor).st_size > LONGEST:
             raise Damaged(f"{file.path} is longer than the limit of {LONGEST:,} bytes")
         with os.fdopen(file.descriptor, "rb", closefd=False) as stream:

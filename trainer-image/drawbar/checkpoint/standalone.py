@@ -6,12 +6,12 @@ If there is a process group, every rank makes the same call, unless it passes `a
 import os
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 from drawbar.checkpoint.checkpointer import Checkpointer, StrPath
 from drawbar.checkpoint.destinations import AnyPath
 from drawbar.checkpoint.loading import Loaded, LoadOptions
-from drawbar.checkpoint.paths import expanded
 from drawbar.checkpoint.peers import default_group
 from drawbar.checkpoint.saving import Saved, SaveOptions
 
@@ -39,9 +39,7 @@ def save(
     alone: bool = False,
 ) -> Saved:
     """Writes a durable checkpoint at `path`. One that is already there stays until the new one is whole."""
-    return _checkpointer(alone, gds)._save(
-        state, AnyPath(expanded(path)), SaveOptions(step, metadata, per_rank)
-    )
+    return _checkpointer(alone, gds)._save(state, AnyPath(Path(path)), SaveOptions(step, metadata, per_rank))
 
 
 def async_save(
@@ -61,7 +59,7 @@ def async_save(
     the next forward and backward pass. Until then only an optimizer's step, which waits, may change them.
     """
     options = SaveOptions(step, metadata, per_rank)
-    return _checkpointer(alone, gds)._start_save(state, AnyPath(expanded(path)), options, overlap)
+    return _checkpointer(alone, gds)._start_save(state, AnyPath(Path(path)), options, overlap)
 
 
 def load(

@@ -13,13 +13,12 @@ from drawbar.checkpoint.errors import UnsupportedState, storage_errors
 from drawbar.checkpoint.lanes import CHUNK, Meter, chunks, in_lanes
 from drawbar.checkpoint.manifest import FILES_FOLDER, FileRecord, Manifest, read_manifest
 from drawbar.checkpoint.open_files import OpenFiles, Source
-from drawbar.checkpoint.paths import expanded
 from drawbar.checkpoint.replacement import minding_replacement
 
 
 def verify(folder: str | os.PathLike[str]) -> Manifest:
     """Reads every byte of a checkpoint, and raises `Damaged` unless each is as it was written."""
-    manifest = read_manifest(folder := expanded(folder))
+    manifest = read_manifest(folder)
     check_against(folder, manifest, every_byte=True)
     return manifest
 
