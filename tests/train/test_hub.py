@@ -432,6 +432,7 @@ def with_index(server, shards, *others):
     ("shards", "others", "expected"),
     [
         (SHARDS, ["model.safetensors"], ["model.safetensors"]),
+        ([f"./{SHARDS[0]}"], SHARDS, SHARDS[:1]),
         (SHARDS, ["model.fp16.safetensors"], SHARDS),
         ([], ["model.safetensors", "model.fp16.safetensors"], ["model.safetensors"]),
         (["model.safetensors", SHARDS[0]], [], [SHARDS[0], "model.safetensors"]),
@@ -453,5 +454,21 @@ def test_a_shard_in_a_subfolder_that_was_cut_on_the_volume_is_fetched_again(serv
 @pytest.mark.parametrize("shard", ["../out.safetensors", "{}/out.safetensors"])
 def test_an_index_cannot_send_a_download_out_of_its_folder(server, tmp_path, shard):
     with_index(server, [shard.format(tmp_path)])
-    fatal("BadModel", weight_files, hub.fetch_weights("org/model", None, tmp_path))
+    assert "which its index names" in fatal("BadModel", hub.fetch_weights, "org/model", None, tmp_path)
     assert not list(tmp_path.rglob("out.safetensors"))
+
+
+def test_a_download_that_left_out_a_shard_is_made_again(server, tmp_path):
+    with_index(server, [shard := "parts/1.safetensors"])
+    folder = hub.fetch_weights("org/model", None, tmp_path)
+    shutil.rmtree(folder / "parts")
+    (folder / "SIZES").write_text("{}")
+    assert (hub.fetch_weights("org/model", None, tmp_path) / shard).exists()
+
+
+def test_a_cached_single_file_beside_an_outdated_index_needs_no_network(server, tmp_path):
+    with_index(server, SHARDS, "model.safetensors")
+    folder = hub.fetch_weights("org/model", None, tmp_path)
+    (folder / "model.safetensors.index.json").write_text(server.files["model.safetensors.index.json"])
+    server.RequestHandlerClass, server.answer = Refusing, (501, "")
+    assert hub.fetch_weights("org/model", None, tmp_path) == folder

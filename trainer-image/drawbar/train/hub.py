@@ -22,7 +22,7 @@ from drawbar.train.cache import has_the_sizes_in, kept_beside, made_once
 from drawbar.train.download import download
 from drawbar.train.hub_errors import refusal
 from drawbar.train.tokenizer import MORE_TEMPLATES
-from drawbar.train.weight_files import indexed, used
+from drawbar.train.weight_files import absent_shards, indexed, used
 
 # The small files come apart from the weights, so that bad data is found before a long download.
 SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -87,6 +87,8 @@ def fetch(
         if not sizes:
             problem = f"{name} has no safetensors at {commit}{if_no_revision}"
             raise FatalError("BadModel", f"train.model: {problem}. Weights are never read from pickles")
+        if absent := absent_shards(draft):
+            raise FatalError("BadModel", f"train.model: {name} has no {absent[0]}, which its index names")
         (draft / _SIZES).write_text(json.dumps(sizes))
 
     try:
@@ -99,7 +101,10 @@ def fetch(
 
 def _is_whole(folder: Path) -> bool:
     """Offline, what is there is all that can be had."""
-    return is_offline_mode() or not (folder / _SIZES).exists() or has_the_sizes_in(folder / _SIZES)
+    if is_offline_mode() or not (folder / _SIZES).exists():
+        return True
+    # Earlier releases left out shards in subfolders.
+    return has_the_sizes_in(folder / _SIZES) and not absent_shards(folder)
 
 
 def _in_the_users_cache(name: str, revision: str | None, patterns: list[str]) -> Path:

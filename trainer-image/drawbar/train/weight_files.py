@@ -2,6 +2,7 @@
 
 import json
 import logging
+import posixpath
 from pathlib import Path
 
 from drawbar.train.config import bad_model, blaming_the_model
@@ -21,14 +22,25 @@ def indexed(folder: Path) -> list[str]:
 
 def used(shards: list[str], files: list[str]) -> list[str]:
     """Those of `files` that `weight_files` needs, given the index's `shards`. All, if there is no telling."""
-    if _SINGLE in files and _SINGLE not in shards:
+    named = set(map(posixpath.normpath, shards))
+    if _SINGLE in files and _SINGLE not in named:
         return [_SINGLE]
-    return [file for file in files if not shards or file == _INDEX or file in shards]
+    return [file for file in files if not named or file == _INDEX or file in named]
+
+
+def absent_shards(folder: Path) -> list[str]:
+    """Those that the index names and `weight_files` would miss."""
+    names = indexed(folder)
+    return [] if _is_overruled(names, folder) else [name for name in names if not (folder / name).exists()]
+
+
+def _is_overruled(shards: list[str], folder: Path) -> bool:
+    return _SINGLE not in shards and (folder / _SINGLE).exists()
 
 
 def weight_files(folder: Path) -> list[Path]:
     names = indexed(folder) or [_SINGLE]
-    if _SINGLE not in names and (folder / _SINGLE).exists():
+    if _is_overruled(names, folder):
         log.warning("%s has both %s and shards. As in transformers, the shards are not used", folder, _SINGLE)
         names = [_SINGLE]
     for name in names:
