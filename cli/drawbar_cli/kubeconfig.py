@@ -1,5 +1,6 @@
 """The Python client logs a credential plugin's failure and goes on without it. kubectl stops."""
 
+import errno
 import logging
 
 from kubernetes.config import kube_config
@@ -24,13 +25,20 @@ class StrictLoader(kube_config.KubeConfigLoader):  # type: ignore[misc]
 
         logging.root.addFilter(hear)
         try:
-            if super()._load_from_exec_plugin():
-                return True
+            super()._load_from_exec_plugin()
         finally:
             logging.root.removeFilter(hear)
+        if hasattr(self, "token") or hasattr(self, "key_file"):
+            return True
         plugin = self._user["exec"]
-        causes.append(plugin.safe_get("installHint") or "")
-        problem = (
-            f"the kubeconfig's credential plugin {plugin.safe_get('command')} failed: {' '.join(causes)}"
-        )
+        problem = _failure(plugin.safe_get("command"), " ".join(causes), plugin.safe_get("installHint"))
         raise BadInput(printable(" ".join(problem.split())))
+
+
+def _failure(command: str, cause: str, install_hint: str | None) -> str:
+    failed = f"the kubeconfig's credential plugin {command} failed"
+    # On a terminal the plugin has spoken for itself, and the client trips over the text that it lacks.
+    if "no attribute 'strip'" in cause:
+        return failed
+    is_absent = cause.startswith(f"[Errno {errno.ENOENT}]")
+    return f"{failed}: {cause}" + (f". {install_hint}" if is_absent and install_hint else "")

@@ -289,15 +289,16 @@ def credential(**status):
     return json.dumps({"apiVersion": PLUGIN_API, "kind": "ExecCredential", "status": status})
 
 
-def test_a_credential_plugin_is_used(job, server, tmp_path):
-    config = with_plugin(server, tmp_path / "config", "echo", credential(token=server.token))
+@pytest.mark.parametrize("more", [{}, {"expirationTimestamp": None}])
+def test_a_credential_plugin_is_used(job, server, tmp_path, more):
+    config = with_plugin(server, tmp_path / "config", "echo", credential(token=server.token, **more))
     assert invoke(config, "status", "j", "-n", job.namespace).stdout.startswith(f"{job.namespace}/j")
 
 
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        (["no-such-plugin"], "No such file or directory: 'no-such-plugin' Ask IT."),
+        (["no-such-plugin"], "No such file or directory: 'no-such-plugin'. Ask IT."),
         (["sh", "-c", "echo log in again >&2; exit 3"], "returned 3. log in again"),
         (["echo", credential()], "missing token"),
     ],
@@ -323,3 +324,13 @@ def test_a_plugin_that_fails_to_renew_a_token_leaves_the_verdict_to_the_cluster(
     before = kube.get("/api/v1/namespaces/default")
     answer.unlink()
     assert kube.get("/api/v1/namespaces/default") == before is not None
+
+
+def test_on_a_terminal_a_plugin_that_fails_speaks_for_itself(server, tmp_path):
+    config = with_plugin(server, tmp_path / "config", "sh", "-c", "echo log in again >&2; exit 3")
+    ends = os.openpty()
+    words = [sys.executable, "-m", "drawbar_cli", "status", "--kubeconfig", config]
+    errors = subprocess.run(words, stdout=ends[1], stderr=subprocess.PIPE, text=True, check=False).stderr
+    for end in ends:
+        os.close(end)
+    assert errors == "log in again\nError: the kubeconfig's credential plugin sh failed\n"

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import select
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -116,13 +117,16 @@ def test_following_without_permission_ends_with_the_reason():
         reader(ScriptedCluster([pod("a", 0)], a=[[Refused(403, "forbidden")]])).follow()
 
 
-@pytest.mark.parametrize(("seconds", "asked", "shown"), [(30, 2, "[2] far\n"), (0, 3, "[1] near\n[2] far\n")])
-def test_a_silent_node_is_waited_for_once(capsys, monkeypatch, seconds, asked, shown):
+@pytest.mark.parametrize(
+    ("status", "seconds", "asked", "shown"),
+    [(500, 30, 2, "[2] far\n"), (500, 0, 3, "[1] near\n[2] far\n"), (429, 30, 3, "[1] near\n[2] far\n")],
+)
+def test_a_silent_node_is_waited_for_once(capsys, monkeypatch, status, seconds, asked, shown):
     clock = itertools.count(step=seconds)
     monkeypatch.setattr(logs, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     nodes = {"a": "dead", "b": "dead", "c": "live"}
     pods = [pod(name, index) | {"spec": {"nodeName": nodes[name]}} for index, name in enumerate(nodes)]
-    cluster = ScriptedCluster(pods, a=[[Refused(500, "no log")]], b=[["near"]], c=[["far"]])
+    cluster = ScriptedCluster(pods, a=[[Refused(status, "no log")]], b=[["near"]], c=[["far"]])
     with pytest.raises(AnswerIsNo, match=f"{4 - asked} of 3"):
         reader(cluster).print()
     assert (len(cluster.queries), capsys.readouterr().out) == (asked, shown)
@@ -132,8 +136,11 @@ def test_a_log_that_stalls_is_given_up_unless_it_is_followed(monkeypatch, tmp_pa
     class Stalling(BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
-            time.sleep(0.3) if "follow" in self.path else self.rfile.read()
-            self.wfile.write(b"late\n" if "follow" in self.path else b"")
+            if "follow" in self.path:
+                time.sleep(0.3)
+                self.wfile.write(b"late\n")
+            else:
+                select.select([self.connection], [], [], 30)  # until the client hangs up
 
     monkeypatch.setattr("drawbar_cli.kube._READ_SECONDS", 0.05)
     with ThreadingHTTPServer(("127.0.0.1", 0), Stalling) as server:

@@ -262,3 +262,12 @@ def test_a_user_who_may_not_read_priority_classes_still_gets_a_plan(plan, cluste
     monkeypatch.setattr(kube.Kube, "get", forbid)
     job = naming("priorityClassName", "unknown")
     assert workers(plan(job, "-o", "json", "--kubeconfig", cluster.kubeconfig, nodes=None)) == ["b0"]
+
+
+@pytest.mark.parametrize(
+    ("field", "name", "code"), [("serviceAccountName", "default", 0), ("serviceAccount", "absent", 1)]
+)
+def test_a_namespace_that_is_yet_to_be_made_has_only_the_default_account(plan, cluster, field, name, code):
+    job = naming(field, name)
+    job["metadata"]["namespace"] = "fresh"
+    assert plan(job, "--kubeconfig", cluster.kubeconfig, nodes=None).exit_code == code

@@ -56,7 +56,7 @@ class Logs:
         for worker in workers:
             try:
                 if worker.node in silent_nodes:
-                    raise BadInput(f"its node {worker.node} does not answer")
+                    raise BadInput(f"not asked, as another on {worker.node} gave no answer")
                 for line in self._whole_log(worker, silent_nodes):
                     self._show(worker, line)
             except BadInput as error:
@@ -73,7 +73,7 @@ class Logs:
                 yield line
                 asked = time.monotonic()
         except BadInput as error:
-            if access.is_outage(error) and time.monotonic() - asked >= _LONG_SILENCE_SECONDS:
+            if _may_be_the_nodes(error) and time.monotonic() - asked >= _LONG_SILENCE_SECONDS:
                 silent_nodes.add(worker.node)
             raise
 
@@ -169,3 +169,8 @@ def _is_open(stream: _Stream) -> bool:
 
 def _is_forbidden(error: BadInput) -> bool:
     return isinstance(error, Refused) and error.status in (401, 403)
+
+
+def _may_be_the_nodes(error: BadInput) -> bool:
+    """The API server answers 500 for a kubelet that it cannot reach, and otherwise when it is itself busy."""
+    return not isinstance(error, Refused) or error.status == 500

@@ -67,6 +67,7 @@ class Bar(Display):
 
         super().__init__()
         self._shares_terminal = sys.stdout.isatty()
+        self._encoding = sys.stdout.encoding  # the workers' too, as they share the locale
         self.bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(bar_width=20),
@@ -83,7 +84,7 @@ class Bar(Display):
         if not self._shares_terminal:
             return super().write(lines)
         with contextlib.suppress(OSError):
-            sys.stdout.write(lines.decode(errors="replace"))
+            sys.stdout.write(lines.decode(self._encoding, errors="replace"))
         return None
 
     def _show_progress(self, status: JobStatus) -> None:

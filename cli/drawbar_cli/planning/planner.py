@@ -60,15 +60,18 @@ def make_plan(
 def _absent_references(pod: dict[str, Any], namespace: str, sources: Sources) -> list[str]:
     """Admission refuses a pod that names one of these, if it is not there."""
     accounts = f"/api/v1/namespaces/{quote(namespace, '')}/serviceaccounts"
+    spec = pod["spec"]
+    account = spec.get("serviceAccountName") or spec.get("serviceAccount")  # the older spelling
     references = [
-        ("priorityClassName", "PriorityClass", "/apis/scheduling.k8s.io/v1/priorityclasses", None),
-        ("runtimeClassName", "RuntimeClass", "/apis/node.k8s.io/v1/runtimeclasses", None),
-        ("serviceAccountName", "ServiceAccount", accounts, namespace),
+        (spec.get("priorityClassName"), "PriorityClass", "/apis/scheduling.k8s.io/v1/priorityclasses", None),
+        (spec.get("runtimeClassName"), "RuntimeClass", "/apis/node.k8s.io/v1/runtimeclasses", None),
+        # Kubernetes gives every namespace this one, also a namespace that is applied with the job.
+        (account != "default" and account, "ServiceAccount", accounts, namespace),
     ]
     return [
         f"there is no {kind} {name}" + (f" in namespace {scope}" if scope else "")
-        for field, kind, collection, scope in references
-        if (name := pod["spec"].get(field)) and sources.lacks(kind, collection, str(name), scope)
+        for name, kind, collection, scope in references
+        if name and sources.lacks(kind, collection, str(name), scope)
     ]
 
 
