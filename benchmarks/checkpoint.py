@@ -122,6 +122,7 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
         print(f"{tool.name}: save {save:.2f}, load {load:.2f}", file=sys.stderr)
 
     def background_turn(name: str, prepare: Callable[[], AbstractContextManager[Start]]) -> None:
+        torch.cuda.empty_cache()  # or an earlier turn's copy would count as memory that the training needs
         with prepare() as start:
             # The first save allocates buffers and starts processes. A job pays for that once.
             start(path)[0].result()
