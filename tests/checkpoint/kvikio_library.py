@@ -1,10 +1,12 @@
-"""The real kvikio, fetched into the cache with just what it needs to move host buffers."""
+"""The real kvikio, as installed, or fetched with just what it needs to move host buffers."""
 
 import ctypes
 import ctypes.util
+import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -19,6 +21,7 @@ WHEELS = (
     "rapids-logger==0.3.*",
     "cuda-pathfinder==1.*",
 )
+_CUFILE = "nvidia/*/lib/libcufile.so.0"
 _PR_CAPBSET_DROP, _CAP_MKNOD = 24, 27
 
 
@@ -29,12 +32,19 @@ def fetch():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
         subprocess.run([*pip, *WHEELS], check=True)
 
-    packages = cached("kvikio", (WHEELS, sys.implementation.cache_tag), install)
-    libraries = [next(packages.rglob("libcufile.so.0"))]
-    if not ctypes.util.find_library("cuda"):
+    packages = _installed() or cached("kvikio", (WHEELS, sys.implementation.cache_tag), install)
+    libraries = [next(packages.glob(_CUFILE))]
+    if not (torch.cuda.device_count() or ctypes.util.find_library("cuda")):
         # kvikio asks the driver's library whether a buffer is on the host, even where there is no GPU.
         libraries.insert(0, next(conda_prefix("cuda-compat=13").rglob("libcuda.so.1")))
     return packages, libraries
+
+
+def _installed():
+    """A machine with a GPU may have no network."""
+    spec = importlib.util.find_spec("kvikio")
+    packages = spec and Path(spec.origin).parents[1]
+    return packages if packages and any(packages.glob(_CUFILE)) else None
 
 
 def activate(packages, libraries):
