@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from drawbar_api.job import TrainingJob
 from drawbar_api.names import JOB_LABEL, KUEUE_QUEUE_LABEL
@@ -59,19 +58,18 @@ def make_plan(
 
 def _absent_references(pod: dict[str, Any], namespace: str, sources: Sources) -> list[str]:
     """Admission refuses a pod that names one of these, if it is not there."""
-    accounts = f"/api/v1/namespaces/{quote(namespace, '')}/serviceaccounts"
     spec = pod["spec"]
     account = spec.get("serviceAccountName") or spec.get("serviceAccount")  # the older spelling
     references = [
-        (spec.get("priorityClassName"), "PriorityClass", "/apis/scheduling.k8s.io/v1/priorityclasses", None),
-        (spec.get("runtimeClassName"), "RuntimeClass", "/apis/node.k8s.io/v1/runtimeclasses", None),
+        (spec.get("priorityClassName"), "PriorityClass", None),
+        (spec.get("runtimeClassName"), "RuntimeClass", None),
         # Kubernetes gives every namespace this one, also a namespace that is applied with the job.
-        (account != "default" and account, "ServiceAccount", accounts, namespace),
+        (account != "default" and account, "ServiceAccount", namespace),
     ]
     return [
         f"there is no {kind} {name}" + (f" in namespace {scope}" if scope else "")
-        for name, kind, collection, scope in references
-        if name and sources.lacks(kind, collection, str(name), scope)
+        for name, kind, scope in references
+        if name and sources.lacks(kind, str(name), scope)
     ]
 
 

@@ -13,7 +13,13 @@ from drawbar_cli.planning.shapes import checked
 Json = dict[str, Any]
 
 _CLAIM, _VOLUME = "PersistentVolumeClaim", "PersistentVolume"
-_VOLUMES = "/api/v1/persistentvolumes"
+_COLLECTIONS = {
+    _CLAIM: "/api/v1/namespaces/{namespace}/persistentvolumeclaims",
+    _VOLUME: "/api/v1/persistentvolumes",
+    "ServiceAccount": "/api/v1/namespaces/{namespace}/serviceaccounts",
+    "PriorityClass": "/apis/scheduling.k8s.io/v1/priorityclasses",
+    "RuntimeClass": "/apis/node.k8s.io/v1/runtimeclasses",
+}
 _CORE_KINDS = {
     *("ComponentStatus", "ConfigMap", "Endpoints", "Event", "LimitRange", "Namespace", "Node", "Pod"),
     *("PodTemplate", "ReplicationController", "ResourceQuota", "Secret", "Service", "ServiceAccount"),
@@ -46,22 +52,21 @@ class Sources:
 
     def storage(self, namespace: str, claim_name: str) -> tuple[Json | None, Json | None]:
         """A claim and its volume. A claim beside the job counts too, since it is applied with the job."""
-        claim = self._find(
-            _CLAIM, f"/api/v1/namespaces/{quote(namespace, '')}/persistentvolumeclaims", claim_name, namespace
-        )
+        claim = self._find(_CLAIM, claim_name, namespace)
         volume_name = claim and claim["spec"].get("volumeName")
-        return claim, self._find(_VOLUME, _VOLUMES, volume_name, None) if volume_name else None
+        return claim, self._find(_VOLUME, volume_name, None) if volume_name else None
 
-    def lacks(self, kind: str, collection: str, name: str, namespace: str | None) -> bool:
+    def lacks(self, kind: str, name: str, namespace: str | None) -> bool:
         """Whether the cluster surely has none, and none is applied with the job."""
         try:
-            return self.live and self._find(kind, collection, name, namespace) is None
+            return self.live and self._find(kind, name, namespace) is None
         except Refused as error:
             if error.status not in (400, 403):  # a name that cannot be looked up, or no right to look
                 raise
             return False
 
-    def _find(self, kind: str, collection: str, name: str, namespace: str | None) -> Json | None:
+    def _find(self, kind: str, name: str, namespace: str | None) -> Json | None:
+        collection = _COLLECTIONS[kind].format(namespace=quote(namespace or "", ""))
         if self.live and (found := self._kube.get(f"{collection}/{quote(name, '')}")):
             return found
         for path, documents in self.documents.items():
