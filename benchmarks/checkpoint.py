@@ -104,22 +104,25 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
     path = folder / "checkpoint"
     expected = training.samples()
 
+    def note(name: str, **seconds: float) -> None:
+        for what, value in seconds.items():
+            samples[name, what].append(value)
+        print(f"{name}:", ", ".join(f"{what} {seconds[what]:.3f}" for what in seconds), file=sys.stderr)
+
     def disk_turn(setting: tuple[int, int]) -> None:
         rate = measure_rate(folder, training.size, *setting)
         os.sync()
-        samples[f"disk {setting}", "save"].append(training.size / rate.write)
-        samples[f"disk {setting}", "load"].append(training.size / rate.read)
+        note(f"disk {setting}", save=training.size / rate.write, load=training.size / rate.read)
 
     def tool_turn(tool: Tool) -> None:
-        samples[tool.name, "save"].append(timed(partial(tool.save, path)))
+        save = timed(partial(tool.save, path))
         evict(path)
         training.samples(erase=True)
-        samples[tool.name, "load"].append(timed(partial(tool.load, path)))
+        load = timed(partial(tool.load, path))
         if not torch.equal(training.samples(), expected):
             sys.exit(f"{tool.name} did not load what it saved")
         remove(path)
-        save, load = (samples[tool.name, what][-1] for what in ("save", "load"))
-        print(f"{tool.name}: save {save:.2f}, load {load:.2f}", file=sys.stderr)
+        note(tool.name, save=save, load=load)
 
     def background_turn(name: str, prepare: Callable[[], AbstractContextManager[Start]]) -> None:
         torch.cuda.empty_cache()  # or an earlier turn's copy would count as memory that the training needs
@@ -127,8 +130,7 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
             # The first save allocates buffers and starts processes. A job pays for that once.
             start(path)[0].result()
             remove(path)
-            samples[name, "lost"].append(time_lost(training, start, path))
-        print(f"{name}: lost {samples[name, 'lost'][-1]:.2f}", file=sys.stderr)
+            note(name, lost=time_lost(training, start, path))
         del start
         gc.collect()
 
@@ -172,7 +174,7 @@ def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) 
     print(f"  {'':<22}{'durable save':>14}{'cold load':>14}{'training lost':>16}")
     for name in [tool.name for tool in tools] + ["disk"]:
         cells = [
-            f"{times[name, what]:.2f}" if (name, what) in times else "-" for what in ("save", "load", "lost")
+            f"{times[name, what]:.3f}" if (name, what) in times else "-" for what in ("save", "load", "lost")
         ]
         print(f"  {name:<22}{cells[0]:>14}{cells[1]:>14}{cells[2]:>16}")
 
