@@ -6,7 +6,7 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -21,6 +21,7 @@ from drawbar.checkpoint import (
     save,
     verify,
 )
+from drawbar.checkpoint.collect import collect
 from tests.checkpoint.states import Box, Net, frozen, train, training_state
 from tests.ranks import run_ranks
 
@@ -320,3 +321,35 @@ def reshard_on(device, path):
 
 def test_bfloat16_shards_change_dimension_on_the_device(tmp_path, device):
     run_ranks(2, reshard_on, device, tmp_path / "c")
+
+
+def resume_offloaded(path):
+    def offloaded(seed):
+        model = layers(seed)
+        for unit in (*model, model):
+            fully_shard(unit, mesh=mesh, offload_policy=CPUOffloadPolicy())
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.1)}
+
+    def after_two_steps(model, optimizer):
+        for _ in range(2):
+            model(torch.ones(3, 6, device="cuda")).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return frozen([weight.to_local() for weight in model.parameters()])
+
+    torch.cuda.init()
+    mesh = init_device_mesh("cuda", (2,))
+    state, fresh = offloaded(0), offloaded(1)
+    found = collect(state, ())
+    assert (found.coming_gradients, found.offloaded_gradients > 0) == (0, True)
+    after_two_steps(**state)
+    future = async_save(state, path, overlap=True)
+    expected = after_two_steps(**state)
+    future.result()
+    load(fresh, path)
+    assert after_two_steps(**fresh) == expected
+
+
+@pytest.mark.gpu
+def test_weights_that_fsdp2_offloads_to_the_host_resume_exactly(tmp_path):
+    run_ranks(2, resume_offloaded, tmp_path / "c", nccl=True)

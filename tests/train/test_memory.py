@@ -1,6 +1,7 @@
 """What a step holds at its peak, against what the docs and the choice of sharding count."""
 
 import ctypes
+import os
 import sys
 
 import pytest
@@ -15,6 +16,7 @@ from drawbar.train.ranks import find_ranks
 from drawbar.train.sharding import BYTES_PER_PARAMETER
 from drawbar.train.skeleton import build_skeleton
 from drawbar.train.weights import randomize
+from drawbar_api import names
 from tests.ranks import run_ranks
 from tests.train.support import LLAMA, train_spec
 
@@ -23,7 +25,7 @@ M_MMAP_THRESHOLD = -3
 DEEP = LLAMA | {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 24}
 
 
-def peak(settings, tokens, changes):
+def peak(device, settings, tokens, changes):
     """In bytes, of building a learner and two steps of three passes. Also the number of parameters."""
 
     def skeleton(settings):
@@ -36,10 +38,13 @@ def peak(settings, tokens, changes):
         for step in range(2):
             learner.step(step, Batch([Pass(inputs, inputs, tokens)] * 3, 3 * tokens, 6 * tokens))
 
+    if device == "cuda":
+        os.environ[names.GPUS_ENV] = os.environ["LOCAL_WORLD_SIZE"]
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 10)  # a freed tensor goes back to the kernel
     two_steps(skeleton(settings | {"num_hidden_layers": 1}), 4)  # what is loaded at first use is not counted
     model = skeleton(settings)
-    return peak_of(lambda: two_steps(model, tokens)).host, model.num_parameters()
+    held = peak_of(lambda: two_steps(model, tokens))
+    return held.gpu if device == "cuda" else held.host, model.num_parameters()
 
 
 @pytest.mark.parametrize(
@@ -55,21 +60,23 @@ def peak(settings, tokens, changes):
     ],
     ids=["replicated", "in bf16", "recomputing", "sharded"],
 )
-def test_a_step_of_several_passes_holds_what_is_counted(changes, expected):
-    for held, parameters in run_ranks(2, peak, DEEP, 4, changes):
+def test_a_step_of_several_passes_holds_what_is_counted(device, changes, expected):
+    changes = {"precision": "fp32"} | changes
+    for held, parameters in run_ranks(2, peak, device, DEEP, 4, changes, nccl=device == "cuda"):
         assert expected - 0.5 < held / parameters < expected + 1.5
 
 
-def peak_per_logit(changes):
+def peak_per_logit(device, changes):
     tokens, vocabulary = 1024, 16384
     loss.LOGITS_AT_ONCE = 16 * vocabulary
-    return peak(LLAMA | {"vocab_size": vocabulary}, tokens, changes)[0] / tokens / vocabulary
+    return peak(device, LLAMA | {"vocab_size": vocabulary}, tokens, changes)[0] / tokens / vocabulary
 
 
 @pytest.mark.parametrize(
     ("precision", "recompute", "expected"),
     [("bf16-mixed", False, 12), ("bf16-mixed", True, 4), ("fp32", True, 8)],
 )
-def test_the_loss_holds_what_the_docs_say_for_each_logit(precision, recompute, expected):
-    [held] = run_ranks(1, peak_per_logit, {"precision": precision, "activationCheckpointing": recompute})
+def test_the_loss_holds_what_the_docs_say_for_each_logit(device, precision, recompute, expected):
+    changes = {"precision": precision, "activationCheckpointing": recompute}
+    [held] = run_ranks(1, peak_per_logit, device, changes)
     assert expected - 0.5 < held < expected + 2
