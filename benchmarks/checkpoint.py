@@ -160,7 +160,7 @@ def check(label: str, value: float, limit: float, at_least: bool = False) -> boo
 
 def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) -> list[bool]:
     device, quick = options.device, options.quick
-    rounds = options.rounds or (5 if gib <= SMALL else 3)
+    rounds = (options.rounds or 5) if gib <= SMALL else (options.large_rounds or options.rounds or 3)
     training = Training(gib, device)
     # Until an optimizer has been used, a background save does not keep its copy on the GPU.
     training.step()
@@ -248,6 +248,7 @@ def main() -> int:
     )
     parser.add_argument("--memory", type=float, default=18, help="GiB that the benchmark may use")
     parser.add_argument("--rounds", type=int, help="default: 5, and 3 above 1.5 GiB")
+    parser.add_argument("--large-rounds", type=int, help="the rounds above 1.5 GiB, if they are to differ")
     parser.add_argument("--record", action="store_true", help="keep the first size's times in measured.json")
     parser.add_argument("--quick", action="store_true", help="only blocking saves and loads, against dcp")
     options = parser.parse_args()
