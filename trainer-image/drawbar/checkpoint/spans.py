@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -15,6 +16,8 @@ _SHORT_COPY = 64 << 10
 _memmove_with_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memmove", ctypes.CDLL(None))
 )
+# torch lets go of the GIL even to make a view, so lanes that make many take turns.
+_making_views = threading.Lock()
 
 
 class Span:
@@ -63,12 +66,23 @@ class Span:
     def moves_as_bytes(self, buffer: torch.Tensor) -> bool:
         return self._flat and self.tensor.is_cpu and buffer.is_cpu
 
+    def is_short_on(self, gpu: torch.device) -> bool:
+        return self._flat and self.end - self.start <= _SHORT_COPY and self.tensor.device == gpu
+
+    def as_bytes(self, buffer: torch.Tensor, position: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """What `copy` would move, in the tensor and in the buffer. The span must be flat."""
+        low, high = max(self.start, position), min(self.end, position + size)
+        return self._bytes(low, high), buffer[low - position : high - position]
+
+    def _bytes(self, low: int, high: int) -> torch.Tensor:
+        raw = self.tensor.as_strided((self.tensor.numel(),), (1,)).view(torch.uint8)
+        return raw if (low, high) == (self.start, self.end) else raw[low - self.start : high - self.start]
+
     def _pairs(
         self, window: torch.Tensor, low: int, high: int
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if self._flat:
-            raw = self.tensor.as_strided((self.tensor.numel(),), (1,)).view(torch.uint8)
-            yield raw[low - self.start : high - self.start], window
+            yield self._bytes(low, high), window
             return
         shape = self._shape if self._box else tuple(self.tensor.shape)
         own = self._box or Box.whole(shape)
@@ -98,10 +112,16 @@ class Spans:
         self, buffer: torch.Tensor, position: int, size: int, *, into_buffer: bool, gpu: torch.device | None
     ) -> None:
         """`gpu` is the device on whose current stream copies are queued. They are over when this ends."""
+        short = []
         try:
             for span in self.among(position, size):
-                queue = gpu is not None and span.tensor.device == gpu
-                span.copy(buffer, position, size, into_buffer=into_buffer, queue=queue)
+                if gpu is not None and span.is_short_on(gpu):
+                    short.append(span)
+                else:
+                    queue = gpu is not None and span.tensor.device == gpu
+                    span.copy(buffer, position, size, into_buffer=into_buffer, queue=queue)
+            if short:
+                _queue_together(short, buffer, position, size, into_buffer)
         finally:
             cuda.drain(gpu)
 
@@ -137,3 +157,12 @@ class Spans:
         if index < 0 or bisect.bisect_right(self._reach, position) != index:
             return None, position
         return self.all[index], min([self.all[index].end, *self._starts[index + 1 : index + 2]])
+
+
+def _queue_together(
+    spans: list[Span], buffer: torch.Tensor, position: int, size: int, into_buffer: bool
+) -> None:
+    """In one call, during which the next lane has the GIL."""
+    with _making_views:
+        parts, stored = zip(*(span.as_bytes(buffer, position, size) for span in spans), strict=True)
+    torch._foreach_copy_(*((stored, parts) if into_buffer else (parts, stored)), non_blocking=True)
