@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from drawbar.checkpoint import Checkpointer, CheckpointError, load, verify
+from drawbar.checkpoint.checksums import BLOCK, XXH3, checksums
 from drawbar.checkpoint.spans import Spans
 from drawbar.checkpoint.tensors import TORCH_DTYPES
 from tests.checkpoint.interrupts import interruptible
@@ -65,6 +66,38 @@ def test_the_copy_overlaps_forward_and_backward_and_the_optimizer_waits_for_it(t
     saved = loaded(tmp_path / "c")
     assert (saved["count"].item(), saved["log"]) == (5, [1])
     assert saved["model"]["weight"].eq(1).all() and state["model"].weight.eq(0).all()
+
+
+def test_the_training_thread_copies_nothing_when_all_can_wait(tmp_path, monkeypatch):
+    copy, returned, early = Spans.copy, threading.Event(), []
+
+    def after_the_return(*arguments, **options):
+        early.append(not returned.wait(10))
+        copy(*arguments, **options)
+
+    monkeypatch.setattr(Spans, "copy", after_the_return)
+    with Checkpointer() as checkpointer:
+        future = checkpointer.start_save(ones("cpu"), tmp_path / "c")
+        returned.set()
+        future.result()
+    assert early and not any(early)
+    assert loaded(tmp_path / "c")["model"]["weight"].eq(1).all()
+
+
+def test_hashing_lets_the_training_thread_run():
+    """xxhash 3 keeps the GIL."""
+    go, ran, block = threading.Event(), [], memoryview(bytes(BLOCK))
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        go.set()
+        ran_meanwhile = any(checksums(block, XXH3) and ran for _ in range(50_000))
+    finally:
+        sys.setswitchinterval(interval)
+    other.join()
+    assert ran_meanwhile
 
 
 def test_closing_waits_for_the_save_even_after_a_wait_was_interrupted(tmp_path, may_copy):

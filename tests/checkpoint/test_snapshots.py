@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from drawbar.checkpoint import Checkpointer, cuda, load
+from drawbar.checkpoint import Checkpointer, cuda, load, routes, writer
 from drawbar.checkpoint.buffers import DeviceBuffer
+from drawbar.checkpoint.lanes import in_stages
 from tests.checkpoint.pretended_gpu import pretend_the_cpu_is_a_gpu
 from tests.checkpoint.states import frozen, random_tensor
 from tests.ranks import run_ranks
@@ -70,6 +71,21 @@ def place_of_copy(tmp_path):
 def test_the_copy_stays_on_a_gpu_that_is_then_half_free(memory, place_of_copy, device, spare, held, place):
     memory.spare, memory.held = spare, held
     assert place_of_copy(step(untrained(device))) == place
+
+
+def test_one_lane_takes_the_copy_off_the_gpu(monkeypatch, memory, place_of_copy, device):
+    lanes = []
+
+    def counting(tasks, slots, preparing, storing):
+        lanes.append(preparing.threads)
+        in_stages(tasks, slots, preparing, storing)
+
+    monkeypatch.setattr(writer, "in_stages", counting)
+    monkeypatch.setattr(routes, "usable_cores", lambda: 16)
+    state, places = step(untrained(device)), []
+    for memory.spare in (60 * GIB, 0):
+        places.append(place_of_copy(state))
+    assert dict(zip(places, lanes, strict=True)) == {"gpu": 1, "host": 4}
 
 
 def test_before_the_first_step_free_memory_is_not_taken(memory, place_of_copy, device):

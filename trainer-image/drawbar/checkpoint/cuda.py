@@ -47,7 +47,8 @@ def spare_memory(gpu: torch.device) -> int:
 
 def held_memory(gpu: torch.device) -> int:
     if _allocator_keeps_count():
-        return torch.cuda.memory_reserved(gpu)
+        # memory_reserved would first flatten and sort all of the allocator's figures.
+        return int(torch.cuda.memory_stats_as_nested_dict(gpu)["reserved_bytes"]["all"]["current"])
     free, total = torch.cuda.mem_get_info(gpu)
     return total - free
 

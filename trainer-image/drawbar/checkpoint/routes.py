@@ -130,9 +130,11 @@ class Router:
                 logger.info("GPUDirect Storage does not work at %s: %s", path, self._causes[key])
         return self._causes[key]
 
-    def memory_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
+    def memory_stage(
+        self, route: Route, work: Callable[[int, Task], None], lanes: int = LANES
+    ) -> Stage[Task]:
         """For copying and hashing. Threads beyond the cores would keep the disk's threads waiting for one."""
-        return self._stage(route, "memory", min(LANES, usable_cores()), work)
+        return self._stage(route, "memory", min(lanes, usable_cores()), work)
 
     def disk_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
         return self._stage(route, "disk", LANES, work)

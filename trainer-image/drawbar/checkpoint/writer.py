@@ -74,11 +74,16 @@ class ShardWriter:
 
         return fill
 
-    def _from_snapshot(self, image: Buffer) -> Prepare:
+    def _from_snapshot(self, image: Buffer) -> tuple[Prepare, int]:
+        """Also gives the number of lanes that may prepare at once."""
         if isinstance(image, DeviceBuffer) and not self._route.uses_kvikio:
-            return self._through_lane_buffers(Spans([Span(image.tensor, 0)]))
-        algorithm = self._route.algorithm
-        return lambda _, offset, size: (image.memory(offset, size), image.checksums(offset, size, algorithm))
+            # Several chunks leaving the GPU at once hold up the training's kernels.
+            return self._through_lane_buffers(Spans([Span(image.tensor, 0)])), 1
+
+        def in_place(slot: int, offset: int, size: int) -> tuple[Any, str]:
+            return image.memory(offset, size), image.checksums(offset, size, self._route.algorithm)
+
+        return in_place, LANES
 
     def snapshot(
         self, copied: threading.Event, trained: bool = False, host_room: int | None = None
@@ -99,19 +104,19 @@ class ShardWriter:
             for piece in later
             if (watched := piece.watched) is not None
         ]
-        now = self._spans([piece for piece in self._pieces if piece.watched is None], with_header=True)
+        now = self._spans([piece for piece in self._pieces if piece.watched is None], with_header=False)
         # Within a GPU, waiting for each chunk would take longer than copying it.
         stride = self._layout.size if image.tensor.is_cuda else self._route.chunk
         parts = chunks(self._layout.size, stride)
         self._copy(now, image, [part for part in parts if now.among(*part)], LANES, lambda offset: None)
         ready = {offset: threading.Event() for offset, _ in parts}
-        prepare = self._from_snapshot(image)
+        prepare, lanes = self._from_snapshot(image)
         errors: list[BaseException] = []
 
         def copy_the_rest() -> None:
             try:
                 self._copy(
-                    self._spans(later, with_header=False), image, parts, 2, lambda offset: ready[offset].set()
+                    self._spans(later, with_header=True), image, parts, 2, lambda offset: ready[offset].set()
                 )
                 _check_unchanged(versions)
             except BaseException as error:
@@ -134,7 +139,9 @@ class ShardWriter:
             copier = threading.Thread(target=copy_the_rest, name="drawbar-snapshot")
             copier.start()
             try:
-                written = self._write_chunks(when_ready)
+                # Starting the writers takes the GIL from the copy, for which the optimizer may be waiting.
+                ready[0].wait()
+                written = self._write_chunks(when_ready, lanes)
             finally:
                 copier.join()
             if errors:
@@ -178,7 +185,7 @@ class ShardWriter:
 
         in_lanes(parts, lane, lanes)
 
-    def _write_chunks(self, prepare: Prepare) -> Written:
+    def _write_chunks(self, prepare: Prepare, lanes: int = LANES) -> Written:
         route, size = self._route, self._layout.size
         sums = {}
         prepared = {}
@@ -191,7 +198,7 @@ class ShardWriter:
             target.write(prepared.pop(slot), count, offset)
             self._router.meter.add(count)
 
-        stages = self._router.memory_stage(route, stage), self._router.disk_stage(route, store)
+        stages = self._router.memory_stage(route, stage, lanes), self._router.disk_stage(route, store)
         with (
             disk.created(self._path, size, route.io == "direct") as file,
             route.over(file, writing=True) as target,
