@@ -83,6 +83,15 @@ def test_short_tensors_of_any_dtype_are_queued_in_one_call_and_keep_their_bits(m
     assert len(calls) == 3
 
 
+def test_short_tensors_of_unrelated_subclasses_are_copied(gpu):
+    kinds = [type(name, (torch.Tensor,), {}) for name in ("Mask", "Scale")]
+    tensors = [torch.zeros(8, dtype=torch.uint8, device=gpu).as_subclass(kind) for kind in kinds]
+    spans, file, again = Spans(map(Span, tensors, (0, 8))), noise(16, 0), torch.zeros(16, dtype=torch.uint8)
+    spans.copy(file, 0, 16, into_buffer=False, gpu=gpu)
+    spans.copy(again, 0, 16, into_buffer=True, gpu=gpu)
+    assert torch.equal(again, file)
+
+
 def test_strides_within_one_plain_tensor_are_bare_moves(monkeypatch):
     slow = []
     monkeypatch.setattr(Spans, "copy", lambda spans, buffer, start, size, **_: slow.append((start, size)))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
+from torch.overrides import has_torch_function_unary
 
 from drawbar.checkpoint import cuda
 from drawbar.checkpoint.boxes import Box, Shape, boxes_of_range
@@ -66,8 +67,10 @@ class Span:
     def moves_as_bytes(self, buffer: torch.Tensor) -> bool:
         return self._flat and self.tensor.is_cpu and buffer.is_cpu
 
-    def is_short_on(self, gpu: torch.device) -> bool:
-        return self._flat and self.end - self.start <= _SHORT_COPY and self.tensor.device == gpu
+    def queues_with_others(self, gpu: torch.device) -> bool:
+        """A subclass does not: torch refuses a call that holds two unrelated ones."""
+        short = self._flat and self.end - self.start <= _SHORT_COPY
+        return short and self.tensor.device == gpu and not has_torch_function_unary(self.tensor)
 
     def as_bytes(self, buffer: torch.Tensor, position: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
         """What `copy` would move, in the tensor and in the buffer. The span must be flat."""
@@ -115,7 +118,7 @@ class Spans:
         short = []
         try:
             for span in self.among(position, size):
-                if gpu is not None and span.is_short_on(gpu):
+                if gpu is not None and span.queues_with_others(gpu):
                     short.append(span)
                 else:
                     queue = gpu is not None and span.tensor.device == gpu
