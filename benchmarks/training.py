@@ -6,13 +6,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.turns import in_turns
 from drawbar_api import names
 
 STEPS = 2000
@@ -37,28 +37,27 @@ def train_spec(text: Path, steps: int) -> dict:
     }
 
 
-def timed(*arguments: object) -> tuple[float, str]:
-    """The seconds that Python takes with these arguments, and the last line that it prints."""
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    return time.perf_counter() - start, done.stdout.rstrip().rpartition("\n")[2]
-
-
-def plain_loop(train: dict, folder: Path) -> tuple[float, float]:
+def plain_loop(train: dict, folder: Path) -> list[object]:
     script = Path(__file__).with_name("training_baseline.py")
-    seconds, loss = timed(script, train["data"]["files"][0], json.dumps(train), folder)
-    return seconds, float(loss)
+    return [script, train["data"]["files"][0], json.dumps(train), folder / "plain"]
 
 
-def drawbar_run(train: dict, folder: Path) -> tuple[float, float]:
+def drawbar_run(train: dict, folder: Path) -> list[object]:
     spec = {"train": train, "checkpoint": {"claimName": "local", "everySteps": 500}}
     job = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": "bench"}, "spec": spec}
     manifest = folder / "job.json"
     manifest.write_text(json.dumps(job))
-    seconds, status = timed("-m", "drawbar_cli", "run", manifest, "--dir", folder / "volume")
-    return seconds, float(json.loads(status)["progress"]["validationLoss"])
+    return ["-m", "drawbar_cli", "run", manifest, "--dir", folder / "volume"]
+
+
+def one_round(train: dict, folder: Path) -> tuple[float, float, float, float]:
+    """The plain loop's seconds and loss, and then Drawbar's."""
+    plain, ours = in_turns(
+        [[sys.executable, *map(str, each(train, folder))] for each in (plain_loop, drawbar_run)]
+    )
+    print(f"plain loop: {plain.seconds:.1f} s, drawbar run: {ours.seconds:.1f} s", file=sys.stderr)
+    loss = json.loads(ours.last_line)["progress"]["validationLoss"]
+    return plain.seconds, float(plain.last_line), ours.seconds, float(loss)
 
 
 def main() -> int:
@@ -70,21 +69,17 @@ def main() -> int:
     if options.text and not options.text.is_file():
         parser.error(f"{options.text} is not a file")
 
-    results: dict = {plain_loop: [], drawbar_run: []}
     with tempfile.TemporaryDirectory() as scratch:
         text = options.text.absolute() if options.text else Path(scratch, "sample.txt")
         if not options.text:
             text.write_text("".join(dict.fromkeys(topics.values())), encoding="utf-8")
         shakespeare = text.stat().st_size == TINY_SHAKESPEARE_BYTES and options.steps == STEPS
         # Warms the page cache, so that the first to run is not charged for it.
-        timed("-c", "import drawbar.train.loop, transformers.models.llama.modeling_llama")
-        for _ in range(options.rounds):
-            for contender, runs in results.items():
-                runs.append(contender(train_spec(text, options.steps), Path(tempfile.mkdtemp(dir=scratch))))
-                print(f"{contender.__name__}: {runs[-1][0]:.1f} s", file=sys.stderr)
-    (plain_seconds, plain_loss), (seconds, loss) = (
-        map(statistics.median, zip(*runs, strict=True)) for runs in results.values()
-    )
+        imports = "import drawbar.train.loop, transformers.models.llama.modeling_llama"
+        subprocess.run([sys.executable, "-c", imports], check=True)
+        train = train_spec(text, options.steps)
+        rounds = [one_round(train, Path(tempfile.mkdtemp(dir=scratch))) for _ in range(options.rounds)]
+    plain_seconds, plain_loss, seconds, loss = map(statistics.median, zip(*rounds, strict=True))
 
     loss_limit = MAX_LOSS if shakespeare else MAX_LOSS_RATIO * plain_loss
     rows = [
