@@ -45,14 +45,14 @@ class Span:
 
         With `queue`, a GPU's copy may still be under way on the current stream when this returns.
         """
-        low, high = max(self.start, position), min(self.end, position + size)
         if self.moves_as_bytes(buffer):
+            low, high = self._clipped(position, size)
             # Unlike copy_, this does not wake torch's thread pool, which the training is using.
             move = _memmove_with_gil if high - low <= _SHORT_COPY else ctypes.memmove
             ours, theirs = self.tensor.data_ptr() + low - self.start, buffer.data_ptr() + low - position
             move(*((theirs, ours) if into_buffer else (ours, theirs)), high - low)
             return
-        for part, stored in self._pairs(buffer[low - position : high - position], low, high):
+        for part, stored in self.pairs(buffer, position, size):
             target, source = (stored, part) if into_buffer else (part, stored)
             target.copy_(source, non_blocking=queue)
 
@@ -72,20 +72,16 @@ class Span:
         short = self._flat and self.end - self.start <= _SHORT_COPY
         return short and self.tensor.device == gpu and not has_torch_function_unary(self.tensor)
 
-    def as_bytes(self, buffer: torch.Tensor, position: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """What `copy` would move, in the tensor and in the buffer. The span must be flat."""
-        low, high = max(self.start, position), min(self.end, position + size)
-        return self._bytes(low, high), buffer[low - position : high - position]
-
-    def _bytes(self, low: int, high: int) -> torch.Tensor:
-        raw = self.tensor.as_strided((self.tensor.numel(),), (1,)).view(torch.uint8)
-        return raw if (low, high) == (self.start, self.end) else raw[low - self.start : high - self.start]
-
-    def _pairs(
-        self, window: torch.Tensor, low: int, high: int
+    def pairs(
+        self, buffer: torch.Tensor, position: int, size: int
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """What `copy` moves, as views of the tensor and of the buffer."""
+        low, high = self._clipped(position, size)
+        window = buffer[low - position : high - position]
         if self._flat:
-            yield self._bytes(low, high), window
+            raw = self.tensor.as_strided((self.tensor.numel(),), (1,)).view(torch.uint8)
+            whole = (low, high) == (self.start, self.end)
+            yield raw if whole else raw[low - self.start : high - self.start], window
             return
         shape = self._shape if self._box else tuple(self.tensor.shape)
         own = self._box or Box.whole(shape)
@@ -97,6 +93,9 @@ class Span:
                 stored = elements[done : done + box.volume].view(box.size)
                 yield self.tensor[common.within(own).slices()], stored[common.within(box).slices()]
             done += box.volume
+
+    def _clipped(self, position: int, size: int) -> tuple[int, int]:
+        return max(self.start, position), min(self.end, position + size)
 
 
 class Spans:
@@ -167,5 +166,6 @@ def _queue_together(
 ) -> None:
     """In one call, during which the next lane has the GIL."""
     with _making_views:
-        parts, stored = zip(*(span.as_bytes(buffer, position, size) for span in spans), strict=True)
+        pairs = [pair for span in spans for pair in span.pairs(buffer, position, size)]
+    parts, stored = zip(*pairs, strict=True)
     torch._foreach_copy_(*((stored, parts) if into_buffer else (parts, stored)), non_blocking=True)
