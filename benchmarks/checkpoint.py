@@ -25,15 +25,13 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import checkpoint_costs as costs
+from benchmarks.checkpoint_disk import DISK_SETTINGS, disk_turns, medians, play, share_of_disk
 from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, bare_writes, evict
 from benchmarks.goodput_costs import record
-from drawbar.checkpoint.rate import measure_rate
 from drawbar.memory import free_by_pool
 
 GIB, MIB = 1 << 30, 1 << 20
 SMALL = 1.5
-# The disk is credited with the best of these: transfers at once, and their size.
-DISK_SETTINGS = ((1, 8 * MIB), (8, 8 * MIB), (2, 32 * MIB))
 Times = dict[tuple[str, str], float]
 
 
@@ -99,30 +97,29 @@ def time_lost(training: Training, start: Start, path: Path) -> float:
     return elapsed - steps * statistics.median(undisturbed)
 
 
+def save_and_load(training: Training, tool: Tool, path: Path) -> dict[str, float]:
+    expected = training.samples()
+    save = timed(partial(tool.save, path))
+    evict(path)
+    training.samples(erase=True)
+    load = timed(partial(tool.load, path))
+    if not torch.equal(training.samples(), expected):
+        sys.exit(f"{tool.name} did not load what it saved")
+    remove(path)
+    return {"save": save, "load": load}
+
+
 def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, background: bool) -> Times:
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     path = folder / "checkpoint"
-    expected = training.samples()
 
     def note(name: str, **seconds: float) -> None:
         for what, value in seconds.items():
             samples[name, what].append(value)
         print(f"{name}:", ", ".join(f"{what} {seconds[what]:.3f}" for what in seconds), file=sys.stderr)
 
-    def disk_turn(setting: tuple[int, int]) -> None:
-        rate = measure_rate(folder, training.size, *setting)
-        os.sync()
-        note(f"disk {setting}", save=training.size / rate.write, load=training.size / rate.read)
-
     def tool_turn(tool: Tool) -> None:
-        save = timed(partial(tool.save, path))
-        evict(path)
-        training.samples(erase=True)
-        load = timed(partial(tool.load, path))
-        if not torch.equal(training.samples(), expected):
-            sys.exit(f"{tool.name} did not load what it saved")
-        remove(path)
-        note(tool.name, save=save, load=load)
+        note(tool.name, **save_and_load(training, tool, path))
 
     def background_turn(name: str, prepare: Callable[[], AbstractContextManager[Start]]) -> None:
         torch.cuda.empty_cache()  # or an earlier turn's copy would count as memory that the training needs
@@ -134,8 +131,7 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
         del start
         gc.collect()
 
-    blocking = [partial(disk_turn, setting) for setting in DISK_SETTINGS]
-    blocking += [partial(tool_turn, tool) for tool in tools]
+    blocking = [partial(tool_turn, tool) for tool in tools]
     savers = {f"disk {setting}": partial(bare_writes, training.size, *setting) for setting in DISK_SETTINGS}
     savers |= {tool.name: partial(tool.background) for tool in tools if tool.has_background}
     beside_training = [partial(background_turn, *saver) for saver in savers.items() if background]
@@ -146,8 +142,8 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
             for turn in order.sample(turns, len(turns)):
                 turn()
     times = {key: statistics.median(values) for key, values in samples.items()}
-    for what in {what for _, what in samples}:
-        times["disk", what] = min(times[f"disk {setting}", what] for setting in DISK_SETTINGS)
+    if background:
+        times["bare writes", "lost"] = min(times[f"disk {setting}", "lost"] for setting in DISK_SETTINGS)
     return times
 
 
@@ -155,6 +151,22 @@ def check(label: str, value: float, limit: float, at_least: bool = False) -> boo
     met = value >= limit if at_least else value <= limit
     target = f"{'>=' if at_least else '<='} {limit:<6g}"
     print(f"  {label:<52}{value:8.2f}   target {target}{'' if met else 'MISSED'}")
+    return met
+
+
+def against_disk(training: Training, tool: Tool, folder: Path, least: int, seconds: float) -> list[bool]:
+    turns = {tool.name: partial(save_and_load, training, tool, folder / "checkpoint")}
+    played = play(turns | disk_turns(folder, training.size), least, seconds)
+    saves, loads = medians(played["save"]), medians(played["load"])
+    print(f"  {len(played['save'])} further rounds, against the disk alone")
+    for name in saves:
+        print(f"  {name:<22}{saves[name]:14.3f}{loads[name]:14.3f}")
+    met = []
+    for what, rounds in played.items():
+        value, low, high = share_of_disk(rounds, tool.name)
+        # Resampling a few rounds gives too narrow an interval.
+        interval = f"90%: {low:.2f} to {high:.2f}" if len(rounds) >= 10 else "too few rounds to be sure"
+        met.append(check(f"{what} rate / the disk's ({interval})", value, 0.90, at_least=True))
     return met
 
 
@@ -172,7 +184,7 @@ def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) 
     io = drawbar.io
     print(f"\n{gib:g} GiB in {len(training.model)} tensors on {device}, {rounds} rounds, io {io}; in seconds")
     print(f"  {'':<22}{'durable save':>14}{'cold load':>14}{'training lost':>16}")
-    for name in [tool.name for tool in tools] + ["disk"]:
+    for name in [tool.name for tool in tools] + ([] if quick else ["bare writes"]):
         cells = [
             f"{times[name, what]:.3f}" if (name, what) in times else "-" for what in ("save", "load", "lost")
         ]
@@ -190,12 +202,7 @@ def run_size(gib: float, folder: Path, options: argparse.Namespace, keep: bool) 
     met = [
         check("save time / the faster dcp's", against_dcp("save"), 0.70),
         check("load time / the faster dcp's", against_dcp("load"), 0.70),
-        check(
-            "save rate / the disk's", times["disk", "save"] / times["drawbar", "save"], 0.90, at_least=True
-        ),
-        check(
-            "load rate / the disk's", times["disk", "load"] / times["drawbar", "load"], 0.90, at_least=True
-        ),
+        *against_disk(training, drawbar, folder, rounds, options.disk_seconds),
     ]
     if quick:
         return met
@@ -249,9 +256,14 @@ def main() -> int:
     parser.add_argument("--memory", type=float, default=18, help="GiB that the benchmark may use")
     parser.add_argument("--rounds", type=int, help="default: 5, and 3 above 1.5 GiB")
     parser.add_argument("--large-rounds", type=int, help="the rounds above 1.5 GiB, if they are to differ")
+    parser.add_argument(
+        "--disk-seconds", type=float, help="to compare with the disk at each size; default: 300, 60 if quick"
+    )
     parser.add_argument("--record", action="store_true", help="keep the first size's times in measured.json")
     parser.add_argument("--quick", action="store_true", help="only blocking saves and loads, against dcp")
     options = parser.parse_args()
+    if options.disk_seconds is None:
+        options.disk_seconds = 60 if options.quick else 300
     sizes = options.gib
     if sizes is None:
         sizes = sorted({SMALL, max(SMALL, large_size(options.device, options.memory))})

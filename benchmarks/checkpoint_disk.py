@@ -1,0 +1,76 @@
+"""A tool's rate against the disk's own, over many rounds.
+
+A virtual disk varies by a third from turn to turn. A few rounds cannot tell 0.8 of its rate from 1.0, and
+the best of its settings is then mostly the luckiest.
+"""
+
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from drawbar.checkpoint.rate import measure_rate
+
+MIB = 1 << 20
+# The disk is credited with the best of these: transfers at once, and their size.
+DISK_SETTINGS = ((1, 8 * MIB), (8, 8 * MIB), (2, 32 * MIB))
+_RESAMPLINGS = 2000
+
+# Gives the seconds of a "save" and of a "load".
+Turn = Callable[[], dict[str, float]]
+# The seconds of one of those in one round, by the name of whose turn it was.
+Round = Mapping[str, float]
+
+
+class Share(NamedTuple):
+    """Of the disk's rate. Nine in ten resamplings of the rounds lie from `low` to `high`."""
+
+    value: float
+    low: float
+    high: float
+
+
+def disk_turns(folder: Path, size: int) -> dict[str, Turn]:
+    def turn(lanes: int, chunk: int) -> dict[str, float]:
+        rate = measure_rate(folder, size, lanes, chunk)
+        os.sync()
+        return {"save": size / rate.write, "load": size / rate.read}
+
+    return {
+        f"disk, {lanes} x {chunk // MIB} MiB": partial(turn, lanes, chunk) for lanes, chunk in DISK_SETTINGS
+    }
+
+
+def play(
+    turns: Mapping[str, Turn], least: int, seconds: float, clock: Callable[[], float] = time.monotonic
+) -> dict[str, list[Round]]:
+    """Whole rounds, each in a new order, until there are `least` and `seconds` have passed."""
+    order, deadline = random.Random(0), clock() + seconds
+    rounds: list[dict[str, dict[str, float]]] = []
+    while len(rounds) < least or clock() < deadline:
+        rounds.append({name: turns[name]() for name in order.sample(list(turns), len(turns))})
+    return {
+        what: [{name: each[name][what] for name in turns} for each in rounds] for what in ("save", "load")
+    }
+
+
+def medians(rounds: Sequence[Round]) -> dict[str, float]:
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+
+
+def share_of_disk(rounds: Sequence[Round], tool: str) -> Share:
+    """Every other name in the rounds is a setting of the disk."""
+
+    def share(some: Sequence[Round]) -> float:
+        times = medians(some)
+        ours = times.pop(tool)
+        return min(times.values()) / ours
+
+    chance = random.Random(0)
+    resampled = [share(chance.choices(rounds, k=len(rounds))) for _ in range(_RESAMPLINGS)]
+    low, *_, high = statistics.quantiles(resampled, n=20)
+    return Share(share(rounds), low, high)
