@@ -36,8 +36,7 @@ def _turns(command: Sequence[str], turn: float) -> Iterator[Finished | None]:
         exited = os.pidfd_open(process.pid)
         try:
             while not select.select([exited], [], [], turn)[0]:
-                family = _family(process.pid)
-                _send(family, signal.SIGSTOP)
+                family = _stop(process.pid)
                 seconds += time.perf_counter() - began
                 yield None
                 began = time.perf_counter()
@@ -54,6 +53,15 @@ def _turns(command: Sequence[str], turn: float) -> Iterator[Finished | None]:
         if process.returncode:
             sys.exit(out.read() + err.read())
         yield Finished(seconds, out.read().rstrip().rpartition("\n")[2])
+
+
+def _stop(pid: int) -> list[int]:
+    """Looks again, since a process may fork before it is stopped."""
+    stopped: list[int] = []
+    while running := [each for each in _family(pid) if each not in stopped]:
+        _send(running, signal.SIGSTOP)
+        stopped += running
+    return stopped
 
 
 def _family(pid: int) -> list[int]:

@@ -1,9 +1,12 @@
 """The benchmark of training relies on programs that never run side by side."""
 
+import signal
 import sys
+import time
 
 import pytest
 
+from benchmarks import turns
 from benchmarks.turns import in_turns
 from tests.agent.harness import is_alive, wait_for
 
@@ -42,6 +45,21 @@ def programs(folder, ending):
 @pytest.mark.timeout(60)
 def test_a_program_and_its_children_are_stopped_in_the_others_turn(tmp_path):
     assert [each.last_line for each in in_turns(programs(tmp_path, "ends"), 0.1)] == ["done", "both stopped"]
+
+
+@pytest.mark.timeout(60)
+def test_no_moment_is_charged_to_both_programs(tmp_path):
+    began = time.perf_counter()
+    first, second = in_turns(programs(tmp_path, "ends"), 0.1)
+    assert 0.1 < first.seconds < first.seconds + second.seconds <= time.perf_counter() - began
+
+
+def test_a_child_forked_just_before_the_stop_is_stopped_too(monkeypatch):
+    listings, sent = iter([[], [11], [11, 12], [11, 12]]), []
+    monkeypatch.setattr(turns.processes, "descendants", lambda pid: next(listings))
+    monkeypatch.setattr(turns.processes, "send", lambda *call: sent.append(call))
+    assert turns._stop(10) == [10, 11, 12]
+    assert sent == [(pid, signal.SIGSTOP) for pid in (10, 11, 12)]
 
 
 @pytest.mark.timeout(60)
