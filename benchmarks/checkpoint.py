@@ -6,7 +6,6 @@ The tools take turns, in a new order in each round, and each figure is the media
 import argparse
 import gc
 import os
-import random
 import shutil
 import socket
 import statistics
@@ -18,6 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import checkpoint_costs as costs
-from benchmarks.checkpoint_disk import DISK_SETTINGS, disk_turns, medians, play, share_of_disk
+from benchmarks.checkpoint_disk import DISK_SETTINGS, disk_turns, medians, orders, play, share_of_disk
 from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, bare_writes, evict
 from benchmarks.goodput_costs import record
 from drawbar.memory import free_by_pool
@@ -135,11 +135,9 @@ def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, ba
     savers = {f"disk {setting}": partial(bare_writes, training.size, *setting) for setting in DISK_SETTINGS}
     savers |= {tool.name: partial(tool.background) for tool in tools if tool.has_background}
     beside_training = [partial(background_turn, *saver) for saver in savers.items() if background]
-    # A disk is slower for a while after a burst of writes, so no tool may always follow the same one.
-    order = random.Random(0)
     for turns in (blocking, beside_training):
-        for _ in range(rounds):
-            for turn in order.sample(turns, len(turns)):
+        for order in islice(orders(turns), rounds):
+            for turn in order:
                 turn()
     times = {key: statistics.median(values) for key, values in samples.items()}
     if background:

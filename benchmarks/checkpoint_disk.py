@@ -4,14 +4,15 @@ A virtual disk varies by a third from turn to turn. A few rounds cannot tell 0.8
 the best of its settings is then mostly the luckiest.
 """
 
+import itertools
 import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from drawbar.checkpoint.rate import measure_rate
 
@@ -20,6 +21,7 @@ MIB = 1 << 20
 DISK_SETTINGS = ((1, 8 * MIB), (8, 8 * MIB), (2, 32 * MIB))
 _RESAMPLINGS = 2000
 
+Player = TypeVar("Player")
 # Gives the seconds of a "save" and of a "load".
 Turn = Callable[[], dict[str, float]]
 # The seconds of one of those in one round, by the name of whose turn it was.
@@ -45,14 +47,21 @@ def disk_turns(folder: Path, size: int) -> dict[str, Turn]:
     }
 
 
+def orders(players: Iterable[Player]) -> Iterator[tuple[Player, ...]]:
+    """One for each round. A disk is slower after a burst of writes, so none comes again before all have."""
+    possible = list(itertools.permutations(players))
+    random.Random(0).shuffle(possible)
+    return itertools.cycle(possible)
+
+
 def play(
     turns: Mapping[str, Turn], least: int, seconds: float, clock: Callable[[], float] = time.monotonic
 ) -> dict[str, list[Round]]:
     """Whole rounds, each in a new order, until there are `least` and `seconds` have passed."""
-    order, deadline = random.Random(0), clock() + seconds
+    order, deadline = orders(turns), clock() + seconds
     rounds: list[dict[str, dict[str, float]]] = []
     while len(rounds) < least or clock() < deadline:
-        rounds.append({name: turns[name]() for name in order.sample(list(turns), len(turns))})
+        rounds.append({name: turns[name]() for name in next(order)})
     return {
         what: [{name: each[name][what] for name in turns} for each in rounds] for what in ("save", "load")
     }
