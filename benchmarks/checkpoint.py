@@ -13,11 +13,9 @@ import sys
 import tempfile
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -25,12 +23,12 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import checkpoint_costs as costs
-from benchmarks.checkpoint_disk import DISK_SETTINGS, disk_turns, medians, orders, play, share_of_disk
+from benchmarks.checkpoint_disk import DISKS, MIB, Turn, disk_turns, medians, play, share_of_disk
 from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, bare_writes, evict
 from benchmarks.goodput_costs import record
 from drawbar.memory import free_by_pool
 
-GIB, MIB = 1 << 30, 1 << 20
+GIB = 1 << 30
 SMALL = 1.5
 Times = dict[tuple[str, str], float]
 
@@ -109,39 +107,39 @@ def save_and_load(training: Training, tool: Tool, path: Path) -> dict[str, float
     return {"save": save, "load": load}
 
 
+def beside_training(
+    training: Training, prepare: Callable[[], AbstractContextManager[Start]], path: Path
+) -> dict[str, float]:
+    torch.cuda.empty_cache()  # or an earlier turn's copy would count as memory that the training needs
+    with prepare() as start:
+        # The first save allocates buffers and starts processes. A job pays for that once.
+        start(path)[0].result()
+        remove(path)
+        lost = time_lost(training, start, path)
+    del start
+    gc.collect()
+    return {"lost": lost}
+
+
+def aloud(name: str, turn: Turn) -> dict[str, float]:
+    seconds = turn()
+    print(f"{name}:", ", ".join(f"{what} {seconds[what]:.3f}" for what in seconds), file=sys.stderr)
+    return seconds
+
+
 def compare(training: Training, tools: list[Tool], folder: Path, rounds: int, background: bool) -> Times:
-    samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     path = folder / "checkpoint"
 
-    def note(name: str, **seconds: float) -> None:
-        for what, value in seconds.items():
-            samples[name, what].append(value)
-        print(f"{name}:", ", ".join(f"{what} {seconds[what]:.3f}" for what in seconds), file=sys.stderr)
+    def times_of(turns: dict[str, Turn]) -> Times:
+        played = play({name: partial(aloud, name, turn) for name, turn in turns.items()}, rounds)
+        return {(name, what): value for what in played for name, value in medians(played[what]).items()}
 
-    def tool_turn(tool: Tool) -> None:
-        note(tool.name, **save_and_load(training, tool, path))
-
-    def background_turn(name: str, prepare: Callable[[], AbstractContextManager[Start]]) -> None:
-        torch.cuda.empty_cache()  # or an earlier turn's copy would count as memory that the training needs
-        with prepare() as start:
-            # The first save allocates buffers and starts processes. A job pays for that once.
-            start(path)[0].result()
-            remove(path)
-            note(name, lost=time_lost(training, start, path))
-        del start
-        gc.collect()
-
-    blocking = [partial(tool_turn, tool) for tool in tools]
-    savers = {f"disk {setting}": partial(bare_writes, training.size, *setting) for setting in DISK_SETTINGS}
-    savers |= {tool.name: partial(tool.background) for tool in tools if tool.has_background}
-    beside_training = [partial(background_turn, *saver) for saver in savers.items() if background]
-    for turns in (blocking, beside_training):
-        for order in islice(orders(turns), rounds):
-            for turn in order:
-                turn()
-    times = {key: statistics.median(values) for key, values in samples.items()}
+    times = times_of({tool.name: partial(save_and_load, training, tool, path) for tool in tools})
     if background:
-        times["bare writes", "lost"] = min(times[f"disk {setting}", "lost"] for setting in DISK_SETTINGS)
+        savers = {name: partial(bare_writes, training.size, *setting) for name, setting in DISKS.items()}
+        savers |= {tool.name: partial(tool.background) for tool in tools if tool.has_background}
+        times |= times_of({name: partial(beside_training, training, savers[name], path) for name in savers})
+        times["bare writes", "lost"] = min(times[name, "lost"] for name in DISKS)
     return times
 
 

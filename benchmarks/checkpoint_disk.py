@@ -19,10 +19,11 @@ from drawbar.checkpoint.rate import measure_rate
 MIB = 1 << 20
 # The disk is credited with the best of these: transfers at once, and their size.
 DISK_SETTINGS = ((1, 8 * MIB), (8, 8 * MIB), (2, 32 * MIB))
+DISKS = {f"disk, {lanes} x {chunk // MIB} MiB": (lanes, chunk) for lanes, chunk in DISK_SETTINGS}
 _RESAMPLINGS = 2000
 
 Player = TypeVar("Player")
-# Gives the seconds of a "save" and of a "load".
+# Gives the seconds of each thing that it times, such as a "save" and a "load".
 Turn = Callable[[], dict[str, float]]
 # The seconds of one of those in one round, by the name of whose turn it was.
 Round = Mapping[str, float]
@@ -42,9 +43,7 @@ def disk_turns(folder: Path, size: int) -> dict[str, Turn]:
         os.sync()
         return {"save": size / rate.write, "load": size / rate.read}
 
-    return {
-        f"disk, {lanes} x {chunk // MIB} MiB": partial(turn, lanes, chunk) for lanes, chunk in DISK_SETTINGS
-    }
+    return {name: partial(turn, *setting) for name, setting in DISKS.items()}
 
 
 def orders(players: Iterable[Player]) -> Iterator[tuple[Player, ...]]:
@@ -55,16 +54,15 @@ def orders(players: Iterable[Player]) -> Iterator[tuple[Player, ...]]:
 
 
 def play(
-    turns: Mapping[str, Turn], least: int, seconds: float, clock: Callable[[], float] = time.monotonic
+    turns: Mapping[str, Turn], least: int, seconds: float = 0, clock: Callable[[], float] = time.monotonic
 ) -> dict[str, list[Round]]:
     """Whole rounds, each in a new order, until there are `least` and `seconds` have passed."""
     order, deadline = orders(turns), clock() + seconds
     rounds: list[dict[str, dict[str, float]]] = []
     while len(rounds) < least or clock() < deadline:
         rounds.append({name: turns[name]() for name in next(order)})
-    return {
-        what: [{name: each[name][what] for name in turns} for each in rounds] for what in ("save", "load")
-    }
+    timed = next(iter(rounds[0].values()))
+    return {what: [{name: each[name][what] for name in turns} for each in rounds] for what in timed}
 
 
 def medians(rounds: Sequence[Round]) -> dict[str, float]:

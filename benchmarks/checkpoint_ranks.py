@@ -25,7 +25,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, ones
 
-from benchmarks.checkpoint import GIB, MIB, check, remove, timed
+from benchmarks.checkpoint import GIB, check, remove, timed
+from benchmarks.checkpoint_disk import MIB
 from benchmarks.checkpoint_tools import evict
 from drawbar.checkpoint import Checkpointer
 

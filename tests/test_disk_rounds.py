@@ -66,3 +66,8 @@ def test_the_interval_holds_nine_in_ten_resamplings():
     # The median of 101 draws from 0 to 100 has a standard deviation of 5, and 90% lie within 1.645 of them.
     share = share_of_disk([{"ours": 1, "disk": seconds} for seconds in range(101)], "ours")
     assert share == pytest.approx((50, 42, 58), abs=1)
+
+
+def test_the_turns_name_what_is_timed():
+    played = play({"a": lambda: {"lost": 1}, "b": lambda: {"lost": 2}}, least=2)
+    assert played == {"lost": [{"a": 1, "b": 2}] * 2}
