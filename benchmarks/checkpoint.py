@@ -25,6 +25,7 @@ from torch import nn
 from benchmarks import checkpoint_costs as costs
 from benchmarks.checkpoint_disk import DISKS, MIB, Turn, disk_turns, medians, play, share_of_disk
 from benchmarks.checkpoint_tools import TOOLS, Dcp, Drawbar, Start, Tool, TunedDcp, bare_writes, evict
+from benchmarks.exits import exit_with
 from benchmarks.goodput_costs import record
 from drawbar.memory import free_by_pool
 
@@ -281,4 +282,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.checkpoint import timed
+from benchmarks.exits import exit_with
 from drawbar.checkpoint.boxes import Box, Shape
 from drawbar.checkpoint.checksums import BLOCK, DIGITS, XXH3
 from drawbar.checkpoint.coordinator import Coordinator
@@ -107,4 +108,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

@@ -28,6 +28,7 @@ from torch.distributed.tensor import Shard, ones
 from benchmarks.checkpoint import GIB, check, remove, timed
 from benchmarks.checkpoint_disk import MIB
 from benchmarks.checkpoint_tools import evict
+from benchmarks.exits import exit_with
 from drawbar.checkpoint import Checkpointer
 
 # With AdamW's two moments, 32 of these layers take 1.4 GiB.
@@ -124,12 +125,18 @@ def main() -> int:
         shared = (options.ranks, Path(scratch).absolute(), options.rounds)
         fork = multiprocessing.get_context("fork")
         processes = [fork.Process(target=be_rank, args=(rank, *shared)) for rank in range(options.ranks)]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join()
+        finally:
+            # Or they would go on writing in the folder while it is removed.
+            for child in multiprocessing.active_children():
+                child.kill()
+                child.join()
     return 1 if any(process.exitcode for process in processes) else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

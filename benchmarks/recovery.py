@@ -7,12 +7,12 @@ and no back-off, which is the best that other operators do.
 import argparse
 import json
 import statistics
-import sys
 import time
 
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.exits import exit_with
 from benchmarks.goodput_costs import record
 from e2e.cluster import running_cluster, wait_for
 from e2e.cluster.shell import say
@@ -115,4 +115,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

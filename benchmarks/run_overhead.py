@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import socket
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -24,6 +23,7 @@ from rich.table import Table
 from torch import nn
 
 import drawbar
+from benchmarks.exits import exit_with
 from drawbar import link
 from drawbar_api import wire
 
@@ -125,4 +125,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import resource
 import statistics
-import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -13,6 +12,7 @@ from collections.abc import AsyncIterator
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.exits import exit_with
 from benchmarks.scale_agents import STEP_RATE_ENV, Agent, Kubelets
 from benchmarks.scale_cluster import (
     Client,
@@ -269,4 +269,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

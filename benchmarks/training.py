@@ -12,6 +12,7 @@ from pydoc_data.topics import topics
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.exits import exit_with
 from benchmarks.turns import in_turns
 from drawbar_api import names
 
@@ -108,4 +109,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

@@ -8,7 +8,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 from concurrent.futures import Future, ProcessPoolExecutor, wait
@@ -20,6 +19,7 @@ import pyarrow.parquet
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.exits import exit_with
 from drawbar.agent.processes import descendants
 from drawbar.cores import usable_cores
 from drawbar.memory import counters
@@ -116,4 +116,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

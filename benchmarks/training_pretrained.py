@@ -24,6 +24,7 @@ from rich.console import Console
 from rich.table import Table
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.exits import exit_with
 from drawbar_api import names
 
 MODELS = {"Text": "distilbert/distilgpt2", "Chat": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -148,4 +149,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)
