@@ -1,7 +1,7 @@
 """The modules, objects and containers that training scripts really hold."""
 
 import enum
-from collections import UserList, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, UserList, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -31,6 +31,20 @@ def test_a_container_under_two_keys_stays_one_and_a_shorter_deque_is_replaced(tm
     state = {"a": (log := []), "b": log, "window": deque(maxlen=2)}
     load(state, tmp_path / "c")
     assert frozen(state) == frozen(saved) and state["a"] is state["b"] is log
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict, Counter])
+def test_a_mapping_of_plain_values_gets_the_order_that_was_saved(tmp_path, kind):
+    save({"recent": kind(c=1, new=1, a=1)}, tmp_path / "c")
+    load({"recent": (recent := kind(a=0, stale=0, c=0))}, tmp_path / "c")
+    assert list(recent.items()) == [("c", 1), ("new", 1), ("a", 1)]
+
+
+@pytest.mark.parametrize(("kind", "order"), [(dict, ["a", "b"]), (OrderedDict, ["b", "a"])])
+def test_among_mappings_of_tensors_only_an_ordered_one_does(tmp_path, kind, order):
+    save({"tensors": kind(b=torch.tensor(2), a=torch.tensor(1))}, tmp_path / "c")
+    load({"tensors": (tensors := kind(a=torch.tensor(0), b=torch.tensor(0)))}, tmp_path / "c")
+    assert list(tensors) == order and (tensors["a"], tensors["b"]) == (1, 2)
 
 
 Phase = enum.IntEnum("Phase", ["WARM", "MAIN"])

@@ -1,6 +1,6 @@
 """Puts loaded values into the caller's own containers, which the caller may know by other names."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from enum import Enum
@@ -23,8 +23,11 @@ def like(saved: Any, items: list[Any]) -> Any:
     return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
 
 
-def refill(target: Any, value: Any) -> Any:
-    """Not the containers inside it, which may only be on record there, like a script's arguments."""
+def refill(target: Any, value: Any, *, reorder: bool = True) -> Any:
+    """Not the containers inside it, which may only be on record there, like a script's arguments.
+
+    Without `reorder`, a dict keeps the order of its keys, unless it is an `OrderedDict`.
+    """
     if target is value or not _can_hold(target, value):
         return _in_type_of(target, value)
     if isinstance(target, MutableMapping):
@@ -32,6 +35,8 @@ def refill(target: Any, value: Any) -> Any:
             del target[key]
         for key, item in value.items():
             target[key] = item
+        if reorder or isinstance(target, OrderedDict):
+            _put_in_order(target, value)
         return value if type(target) is dict and type(value) is not dict else target
     if isinstance(target, np.ndarray):
         target[...] = value
@@ -39,6 +44,16 @@ def refill(target: Any, value: Any) -> Any:
         target.clear()
         (target.update if isinstance(target, set) else target.extend)(value)
     return target
+
+
+def _put_in_order(target: MutableMapping[Any, Any], keys: Iterable[Any]) -> None:
+    # A subclass may forbid pop, or store its keys under other names.
+    if isinstance(target, dict):
+        for key in (key for key in keys if dict.__contains__(target, key)):
+            if isinstance(target, OrderedDict):
+                target.move_to_end(key)
+            else:
+                dict.__setitem__(target, key, dict.pop(target, key))
 
 
 def _can_hold(target: Any, value: Any) -> bool:

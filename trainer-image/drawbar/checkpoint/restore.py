@@ -130,7 +130,8 @@ class Matcher:
         offered = {key for key, item in saved.items() if key in target or _has_tensors(item)}
         require_same_keys(offered, wanted, dotted(path))
         entries = {key: self.into(item, target.get(key), (*path, key)) for key, item in saved.items()}
-        return lambda: refill(target, {key: finish() for key, finish in entries.items()})
+        # The script may have built something in this order, such as an optimizer's list of parameters.
+        return lambda: refill(target, {key: finish() for key, finish in entries.items()}, reorder=False)
 
     def _module(self, saved: Mapping[str, Any], module: nn.Module, path: KeyPath) -> Finish:
         unwrapped = Unwrapper(module)
