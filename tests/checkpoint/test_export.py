@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from drawbar.checkpoint import Damaged, StateMismatch, StorageError, model_files, save
+from drawbar.checkpoint import Damaged, StateMismatch, StorageError, model_files, save, verify
 from drawbar.checkpoint import export as exporting
 from drawbar.checkpoint.export import describe_model, export
 from drawbar.checkpoint.published import Publisher
@@ -107,6 +107,37 @@ def test_only_an_earlier_model_is_replaced_and_only_by_a_whole_one(tmp_path):
         export(tmp_path / "c3", out, replace=True)
     assert load_file(out / "model.safetensors")["w"].tolist() == [2, 2]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c1", "c2", "c3", "out"]
+
+
+@pytest.mark.parametrize("inside", [".", "runs/latest"])
+@pytest.mark.parametrize("meanwhile", [False, True])
+def test_no_checkpoint_is_deleted_with_an_earlier_model(tmp_path, monkeypatch, inside, meanwhile):
+    def save_inside():
+        save({"model": {"w": torch.zeros(2)}}, out / inside, metadata=DESCRIBED)
+
+    save({"model": {"w": torch.ones(2)}}, source := tmp_path / "c", metadata=DESCRIBED)
+    export(source, out := tmp_path / "out")
+    if meanwhile:
+        monkeypatch.setattr(exporting._ShardWriter, "write", lambda *_: save_inside())
+    else:
+        save_inside()
+    with pytest.raises(StorageError, match=f"would delete the checkpoint {out / inside}$"):
+        export(source if meanwhile else out / inside, out, replace=True)
+    verify(out / inside)
+    assert load_file(out / "model.safetensors")["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("config", [transformers.LlamaConfig(), "config.json"], ids=["object", "path"])
+def test_a_config_of_the_wrong_type_is_named_and_condemns_no_checkpoint(tmp_path, config):
+    save({"model": {"w": torch.ones(2)}}, tmp_path / "c")
+    with pytest.raises(TypeError, match=f"config is a {type(config).__name__}"):
+        export(tmp_path / "c", tmp_path / "out", config=config)
+
+
+def test_the_mapping_that_this_error_advises_gives_the_same_logits(tmp_path):
+    save({"model": (model := new_model(CONFIGS["tied llama"]))}, tmp_path / "c")
+    export(tmp_path / "c", tmp_path / "out", config=model.config.to_dict())
+    assert torch.equal(from_pretrained(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
 
 
 @pytest.mark.parametrize("name", ["../escaped", "{folder}/escaped", "modeling.py", "large.json"])

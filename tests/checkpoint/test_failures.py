@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from drawbar.checkpoint import (
     save,
     verify,
 )
+from drawbar.checkpoint.writer import ShardWriter
 from tests.ranks import run_ranks, start_process
 
 CHANGES = ("mkdir", "open", "pwritev", "ftruncate", "fsync", "rename", "replace", "unlink", "rmdir")
@@ -70,6 +72,19 @@ def save_until(point, path, killed):
         os._exit(3)
 
 
+def shards_as_a_save_begins(state, path):
+    """The disk needs room for these and for the new ones."""
+    counts, write = [], ShardWriter.write
+
+    def count_and_write(writer):
+        counts.append(len(list(path.parent.rglob("*.safetensors"))))
+        return write(writer)
+
+    with mock.patch.object(ShardWriter, "write", count_and_write):
+        save(state, path, step=state["step"])
+    return counts[0]
+
+
 @pytest.mark.parametrize("killed", [True, False], ids=["killed", "I/O error"])
 @pytest.mark.parametrize("earlier", [1, None], ids=["over a checkpoint", "in a new place"])
 def test_a_save_cut_off_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path, earlier, killed):
@@ -85,7 +100,7 @@ def test_a_save_cut_off_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_pa
         if process.exitcode == 0:
             break
         assert process.exitcode == (-signal.SIGKILL if killed else 3)
-        save(numbered(3), path, step=3)
+        assert shards_as_a_save_begins(numbered(3), path) == (1 if found[-1] else 0)
         assert step_in(path) == 3
         assert len(list(path.parent.rglob("*"))) == 3, "the next save clears away what was left"
     assert [step for step, _ in itertools.groupby(found)] == [earlier, 2]

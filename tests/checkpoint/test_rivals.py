@@ -65,6 +65,26 @@ def test_a_save_is_no_failure_if_another_begins_after_its_commit(tmp_path):
     assert state["t"] == 1
 
 
+@pytest.mark.parametrize(("call", "kept"), [("replace", 0), ("unlink", 1)])
+def test_a_save_that_clears_up_during_anothers_commit_leaves_a_whole_checkpoint(tmp_path, call, kept):
+    save({"t": torch.tensor(0)}, tmp_path)
+    first = start(tmp_path, 1)
+    with before_first(call, lambda: start(tmp_path, 2)), contextlib.suppress(StorageError):
+        first.finish()
+    load(state := {}, tmp_path)
+    assert state["t"] == kept and len(list(tmp_path.glob("*.safetensors"))) == 1
+
+
+def test_no_shard_is_cleared_away_beside_a_manifest_that_cannot_be_read(tmp_path):
+    save({"t": torch.tensor(0)}, tmp_path)
+    (tmp_path / "rank-00000.safetensors").touch()
+    (tmp_path / "manifest.json").write_text("cut")
+    second = start(tmp_path, 1)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    second.finish()
+    assert len(list(tmp_path.glob("*.safetensors"))) == 1
+
+
 def warnings_of_saves(folder):
     logging.getLogger("drawbar").addHandler(log := logging.handlers.BufferingHandler(9))
     for name in ("same", f"rank{dist.get_rank()}"):

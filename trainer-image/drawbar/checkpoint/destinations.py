@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import string
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from typing import Any, Protocol
 
 from drawbar import durable, lookups
 from drawbar.checkpoint import manifest
-from drawbar.checkpoint.errors import StorageError
+from drawbar.checkpoint.errors import CheckpointError, StorageError
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ class AnyPath:
         self.path = self.path.resolve()
         if self.path.exists():
             self._refuse_anything_else()
+            self._remove_orphans()
             parent, suffix = self.path, f"-{secrets.token_hex(4)}"
         else:
             parent, suffix = self.path.parent, ""
@@ -94,6 +96,22 @@ class AnyPath:
             with existing.open("rb") as file:
                 if not manifest.OPENING.match(file.read(64)):
                     raise StorageError(f"{existing} is not Drawbar's, and would be overwritten")
+
+    def _remove_orphans(self) -> None:
+        """A commit that was cut off leaves two saves' shards, and there may be no room for a third's."""
+        shards = self._shards()
+        if len({shard.name.removeprefix("rank-").lstrip(string.digits) for shard in shards}) < 2:
+            return
+        # After the listing, so that whoever moved those shards in has committed by now, or never will.
+        _remove_others(self.path, hidden_prefix(self.path))
+        try:
+            in_use = set(manifest.read_manifest(self.path).shards)
+        except CheckpointError:
+            return  # the commit removes them all
+        durable.sync(self.path)  # or a power cut could bring back the manifest that named them
+        for shard in shards:
+            if shard.name not in in_use:
+                shard.unlink(missing_ok=True)
 
     def _shards(self) -> list[Path]:
         return [entry for entry in self.path.iterdir() if _SHARD.fullmatch(entry.name)]
@@ -124,6 +142,11 @@ class AnyPath:
             shutil.rmtree(self._staging, ignore_errors=True)
 
 
+def checkpoint_within(folder: Path) -> Path | None:
+    """By its shards, so that one with a damaged manifest counts too."""
+    return next((path.parent for path in folder.rglob("rank-*") if _SHARD.fullmatch(path.name)), None)
+
+
 def hidden_prefix(path: Path) -> str:
     """For the folders in which `path` is prepared. The hash keeps long names apart."""
     return f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}.unfinished-"
@@ -136,15 +159,15 @@ def hidden_name(prefix: str) -> str:
 def make_sole_staging(parent: Path, prefix: str) -> Path:
     """Removes the folders of other writers, dead or alive, so that two can never commit at once."""
     staging = parent / hidden_name(prefix)
-    _remove_others(staging, prefix)  # a full disk has no room for the folder until then
+    _remove_others(parent, prefix)  # a full disk has no room for the folder until then
     staging.mkdir()
-    _remove_others(staging, prefix)  # of two that begin together, at least one sees the other
+    _remove_others(parent, prefix, staging)  # of two that begin together, at least one sees the other
     return staging
 
 
-def _remove_others(staging: Path, prefix: str) -> None:
-    for entry in list(staging.parent.iterdir()):
-        if entry.name.startswith(prefix) and entry != staging:
+def _remove_others(parent: Path, prefix: str, own: Path | None = None) -> None:
+    for entry in list(parent.iterdir()):
+        if entry.name.startswith(prefix) and entry != own:
             doomed = entry
             with suppress(OSError):  # or its writer could commit what is left of it
                 doomed = entry.rename(entry.with_name(hidden_name(prefix)))

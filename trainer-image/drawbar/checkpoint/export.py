@@ -71,11 +71,17 @@ def export(
     """Writes the module saved under `key` to the folder `out`. Involves no other rank.
 
     `config` is the content of config.json, for a checkpoint that has none from `describe_model`. `dtype`
-    converts the floating-point weights. With `replace`, `out` may hold an earlier model. With `published`,
-    which needs transformers, the weights get the names and shapes that `save_pretrained` would give them.
+    converts the floating-point weights. With `replace`, `out` may hold an earlier model, and all else in it
+    is deleted too. With `published`, which needs transformers, the weights get the names and shapes that
+    `save_pretrained` would give them.
     """
     if dtype not in (None, *FLOATS):
         raise ValueError(f"dtype is {dtype!r}, and must be one of {', '.join(FLOATS)}")
+    if not isinstance(config, Mapping | None):
+        raise TypeError(
+            f"config is a {type(config).__name__}, and must be the content of config.json as a mapping, "
+            "such as model.config.to_dict()"
+        )
     manifest = read_manifest(checkpoint)
     config = saved_config(manifest.metadata) if config is None else config
     if config is None:

@@ -4,7 +4,13 @@ import shutil
 from pathlib import Path
 
 from drawbar import durable
-from drawbar.checkpoint.destinations import hidden_name, hidden_prefix, make_durably, make_sole_staging
+from drawbar.checkpoint.destinations import (
+    checkpoint_within,
+    hidden_name,
+    hidden_prefix,
+    make_durably,
+    make_sole_staging,
+)
 from drawbar.checkpoint.errors import StorageError
 
 CONFIG = "config.json"
@@ -23,6 +29,8 @@ class ModelFolder:
             raise StorageError(f"{out} is not empty")
         if entries and not ((out / CONFIG).exists() and any(out.glob("model*.safetensors"))):
             raise StorageError(f"{out} holds something other than a model, and is not replaced")
+        if entries:
+            _refuse_checkpoints_in(out)
         # An empty folder may be a mount point, or somebody's working directory, so it is filled in place.
         parent = out if entries == [] else out.parent
         make_durably(parent)
@@ -34,6 +42,7 @@ class ModelFolder:
             for entry in sorted(self.staging.iterdir(), key=lambda entry: entry.name == CONFIG):
                 entry.rename(self._out / entry.name)
         elif self._out.exists():
+            _refuse_checkpoints_in(self._out)  # one may have been saved there meanwhile
             self._out.rename(self._earlier)
             try:
                 self.staging.rename(self._out)
@@ -44,3 +53,8 @@ class ModelFolder:
             self.staging.rename(self._out)
         durable.sync(self.staging.parent)
         shutil.rmtree(self._earlier, ignore_errors=True)
+
+
+def _refuse_checkpoints_in(out: Path) -> None:
+    if found := checkpoint_within(out):
+        raise StorageError(f"{out} is not replaced, as that would delete the checkpoint {found}")
