@@ -3,12 +3,13 @@
 import subprocess
 import sys
 import threading
+from multiprocessing import get_context
 
 import pytest
 import torch
 from torch import nn
 
-from drawbar.checkpoint import Checkpointer, CheckpointError, load, verify
+from drawbar.checkpoint import Checkpointer, CheckpointError, load, save, verify
 from drawbar.checkpoint.checksums import BLOCK, XXH3, checksums
 from drawbar.checkpoint.spans import Spans
 from drawbar.checkpoint.tensors import TORCH_DTYPES
@@ -109,6 +110,48 @@ def test_closing_waits_for_the_save_even_after_a_wait_was_interrupted(tmp_path, 
         threading.Timer(0.2, may_copy.set).start()
     assert future.done()
     assert loaded(tmp_path / "c")["model"]["weight"].eq(1).all()
+
+
+def test_a_load_waits_for_the_copy_of_another_checkpointer(tmp_path, device, may_copy):
+    may_copy.set()
+    save({"model": {"weight": torch.zeros(2048, 2048)}}, tmp_path / "best")
+    may_copy.clear()
+    state = ones(device)
+    with Checkpointer() as checkpointer:
+        future = checkpointer.start_save(state, tmp_path / "c")
+        threading.Timer(0.3, may_copy.set).start()
+        load({"model": state["model"]}, tmp_path / "best")
+        assert may_copy.is_set()
+        future.result()
+    assert loaded(tmp_path / "c")["model"]["weight"].eq(1).all() and state["model"].weight.eq(0).all()
+
+
+def step_and_save(checkpointer, path):
+    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+    checkpointer.save({"step": 1}, path)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_the_copy_does_not_wait_for_it(tmp_path, may_copy):
+    with Checkpointer() as checkpointer:
+        checkpointer.start_save(ones("cpu"), tmp_path / "c")
+        child = get_context("fork").Process(target=step_and_save, args=(checkpointer, tmp_path / "child"))
+        child.start()
+        may_copy.set()
+        child.join(60)
+        child.kill()
+    assert loaded(tmp_path / "child") == {"step": 1}
+
+
+def test_a_wait_covers_a_save_that_a_callback_starts(tmp_path, may_copy):
+    second = []
+    with Checkpointer() as checkpointer:
+        first = checkpointer.start_save(state := ones("cpu"), tmp_path / "first")
+        first.add_done_callback(lambda _: second.append(checkpointer.start_save(state, tmp_path / "second")))
+        threading.Timer(0.1, may_copy.set).start()
+        checkpointer.wait()
+        assert second[0].done()
+    verify(tmp_path / "second")
 
 
 def test_a_change_outside_the_optimizer_fails_that_save_and_ends_the_overlap(tmp_path, device, may_copy):

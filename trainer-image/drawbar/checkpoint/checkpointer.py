@@ -1,26 +1,28 @@
 """The long-lived object behind every save and load."""
 
+import functools
 import logging
 import os
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Mapping
-from concurrent import futures
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from drawbar.checkpoint import cuda
+from drawbar.checkpoint import cuda, signals
+from drawbar.checkpoint.background import SaveThread, wait_for_all_copies
 from drawbar.checkpoint.coordinator import Coordinator
 from drawbar.checkpoint.destinations import Destination, NewFolder
 from drawbar.checkpoint.errors import CheckpointError
 from drawbar.checkpoint.garbage import not_collected
 from drawbar.checkpoint.loading import Loaded, LoadOptions, load_state
-from drawbar.checkpoint.peers import Peers
+from drawbar.checkpoint.peers import Peers, default_group
 from drawbar.checkpoint.routes import Router
 from drawbar.checkpoint.saving import CachedPlan, Save, Saved, SaveOptions
 from drawbar.checkpoint.writer import ChangedDuringCopy
@@ -44,9 +46,9 @@ class Checkpointer:
         self._router = Router(gds)
         self._met = Peers(None if alone else group) if alone or group is not None else None
         self._plan: CachedPlan | None = None
-        self._thread: threading.Thread | None = None
-        self._last_future: list[Future[Saved]] = []
-        self._copied: threading.Event | None = None
+        self._thread: SaveThread | None = None
+        self._in_use = threading.Lock()
+        self._user: threading.Thread | None = None
         self._may_overlap = True
         self._hook: Any = None
 
@@ -117,21 +119,19 @@ class Checkpointer:
     def check_gds(self, directory: StrPath) -> None:
         """Raises `GdsUnproven` now, rather than at the first save, if GDS is required and does not work."""
         if self._router.gds_mode == "Required":
-            self.wait()
-            self._peers.agree(lambda: self._router.for_writing(cuda.current_gpu(), Path(directory)))
+            with self._turn() as free:
+                free._peers.agree(lambda: free._router.for_writing(cuda.current_gpu(), Path(directory)))
 
     def wait_for_copy(self) -> None:
         """Returns when the state may change without affecting the save in the background."""
-        if self._copied:
-            self._copied.wait()
+        if self._thread:
+            self._thread.wait_for_copy()
 
     def wait(self) -> None:
         """Returns when no save is running in the background, however it ended."""
-        # A future's callbacks run on the save's own thread.
-        if self._thread and self._thread is not threading.current_thread():
-            # Not by the join alone: one that Ctrl-C has interrupted takes the thread for ended.
-            futures.wait(self._last_future)
-            self._thread.join()
+        # A future's callback may start the next one.
+        while self._thread and self._thread.runs_elsewhere:
+            self._thread.wait()
 
     def close(self) -> None:
         """Waits, and frees the buffers."""
@@ -157,14 +157,37 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _new_save(self, destination: Destination, options: SaveOptions) -> Save:
+    @contextmanager
+    def _turn(self) -> Iterator["Checkpointer"]:
+        """Gives this checkpointer, or a spare one to a call that is made during another."""
         self.wait()
+        group = self._met.group if self._met else default_group()
+        alone = group is None or group.size() == 1
+        with nullcontext() if alone else signals.held():
+            if self._in_use.acquire(blocking=False):
+                try:
+                    self._user = threading.current_thread()
+                    self.wait()  # another thread may have started a save since
+                    yield self
+                finally:
+                    self._user = None
+                    self._in_use.release()
+            elif alone or self._user is threading.current_thread():
+                with Checkpointer(group=self._peers.group, gds=self._router.gds_mode, alone=alone) as spare:
+                    yield spare
+            else:
+                raise CheckpointError(
+                    "another thread is saving or loading with the same ranks, and their messages would mix: "
+                    "give each thread a Checkpointer with a group of its own, or pass alone=True"
+                )
+
+    def _new_save(self, destination: Destination, options: SaveOptions) -> Save:
         self._plan = self._plan or CachedPlan(Coordinator(self._peers.size))
         return Save(self._peers, self._router, self._plan, destination, options)
 
     def _save(self, state: Mapping[str, Any], destination: Destination, options: SaveOptions) -> Saved:
-        save = self._new_save(destination, options)
-        with not_collected(unless=options.write_files is not None):
+        with self._turn() as free, not_collected(unless=options.write_files is not None):
+            save = free._new_save(destination, options)
             save.begin(state, background=False, overlap=False)
             return save.finish()
 
@@ -173,18 +196,22 @@ class Checkpointer:
     ) -> Future[Saved]:
         future: Future[Saved] = Future()
         future.set_running_or_notify_cancel()
-        try:
-            save = self._new_save(destination, options)
-            save.begin(state, background=True, overlap=overlap and self._may_overlap)
-        except CheckpointError as error:
-            _fail(future, error)
-            return future
+        with ExitStack() as turn:  # it ends outside the try: a signal handler's error is not this save's
+            try:
+                if (free := turn.enter_context(self._turn())) is self:
+                    self._begin(self._new_save(destination, options), state, overlap, future)
+                else:  # a spare lasts no longer than this call
+                    future.set_result(free._save(state, destination, options))
+            except CheckpointError as error:
+                _fail(future, error)
+        return future
+
+    def _begin(self, save: Save, state: Mapping[str, Any], overlap: bool, future: Future[Saved]) -> None:
+        save.begin(state, background=True, overlap=overlap and self._may_overlap)
         if overlap and not self._hook:
             self._hook = register_optimizer_step_pre_hook(_waiting_hook(weakref.ref(self)))
-        self._thread = threading.Thread(target=self._finish, args=(save, future), name="drawbar-save")
+        self._thread = SaveThread(functools.partial(self._finish, save, future), save.copied)
         self._thread.start()
-        self._copied, self._last_future = save.copied, [future]
-        return future
 
     def _finish(self, save: Save, future: Future[Saved]) -> None:
         try:
@@ -197,9 +224,10 @@ class Checkpointer:
             future.set_result(saved)
 
     def _load(self, state: Mapping[str, Any], folder: StrPath, options: LoadOptions) -> Loaded:
-        self.wait()
-        with not_collected(unless=options.read_files is not None):
-            return load_state(self._peers, self._router, state, Path(folder), options)
+        # Another checkpointer may be copying the same tensors, and torch would not record this change.
+        wait_for_all_copies()
+        with self._turn() as free, not_collected(unless=options.read_files is not None):
+            return load_state(free._peers, free._router, state, Path(folder), options)
 
 
 def _fail(future: Future[Saved], error: BaseException) -> None:

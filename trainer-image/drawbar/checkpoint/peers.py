@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from drawbar.checkpoint import messages
+from drawbar.checkpoint import messages, signals
 from drawbar.checkpoint.errors import CheckpointError, Damaged, RankLost, StorageError, as_checkpoint_error
 
 T = TypeVar("T")
@@ -50,10 +50,17 @@ class Peers:
         """Calls `report` on each rank, then `answer` on rank 0. Returns this rank's answer."""
         own_error = None
         try:
-            message = json.dumps({"value": report()})
-        except Exception as error:
+            with signals.interruptible():
+                message = json.dumps({"value": report()})
+        except BaseException as error:
             own_error = as_checkpoint_error(error)
             message = json.dumps({"error": _describe(own_error, self.rank)})
+            if not isinstance(error, Exception):
+                # The others must hear of an exit or a Ctrl-C too, or the next call would be out of step.
+                with suppress(RankLost):
+                    self._gather(message)
+                    self._scatter([message] * self.size)
+                raise
         reports = [json.loads(text) for text in self._gather(message)]
 
         answers = []
@@ -65,9 +72,12 @@ class Peers:
         elif self.rank == 0:
             try:
                 answers = [json.dumps({"value": value}) for value in answer([e["value"] for e in reports])]
-            except Exception as error:
+            except BaseException as error:
                 own_error = as_checkpoint_error(error)
                 answers = [json.dumps({"error": _describe(own_error, 0)})] * self.size
+                if not isinstance(error, Exception):
+                    self._scatter(answers)
+                    raise
 
         reply = json.loads(self._scatter(answers))
         if "error" not in reply:

@@ -20,7 +20,7 @@ os.register_at_fork(after_in_child=_kept.clear)
 
 
 def _checkpointer(alone: bool, gds: str) -> Checkpointer:
-    for _, checkpointer in _kept.values():
+    for _, checkpointer in list(_kept.values()):
         checkpointer.wait()
     world = None if alone else default_group()
     if (alone, gds) not in _kept or _kept[alone, gds][0] is not world:

@@ -1,0 +1,243 @@
+"""Saves and loads that begin during another: in a signal handler, a callback or a second thread."""
+
+import itertools
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from drawbar.checkpoint import (
+    Checkpointer,
+    CheckpointError,
+    StorageError,
+    async_save,
+    load,
+    messages,
+    save,
+    signals,
+)
+from drawbar.checkpoint.disk import File
+from tests.ranks import run_ranks
+
+
+def numbered(value):
+    return {f"t{value}": torch.full((100_000,), value)}
+
+
+def value_in(path):
+    load(state := {}, path, alone=True)
+    ((name, tensor),) = state.items()
+    assert tensor.eq(int(name[1:])).all()
+    return int(name[1:])
+
+
+@contextmanager
+def at_call(owner, name, act, number=0):
+    """Acts before a call of that name. Yields a list that then holds what `act` returned."""
+    real, calls, results = getattr(owner, name), itertools.count(), []
+
+    def call(*arguments):
+        if next(calls) == number:
+            results.append(act())
+        return real(*arguments)
+
+    with mock.patch.object(owner, name, call):
+        yield results
+
+
+@contextmanager
+def handling(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def in_a_handler(function):
+    """From another thread, which waits until the main one has run `function`."""
+    entered, left = threading.Event(), threading.Event()
+
+    def handle(*_):
+        if not entered.is_set():
+            entered.set()
+            try:
+                function()
+            finally:
+                left.set()
+
+    def send():
+        # Python sleeps through a signal that comes just as it is about to wait for a lock.
+        while not left.wait(0.02):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGURG)
+
+    return handling(signal.SIGURG, handle), send
+
+
+@pytest.mark.parametrize("write", [save, lambda *call: async_save(*call).result()], ids=["save", "async"])
+def test_a_save_in_a_signal_handler_and_the_one_that_it_cut_into_are_both_whole(tmp_path, write):
+    handler, send = in_a_handler(lambda: write(numbered(2), tmp_path / "second"))
+    with handler, at_call(File, "write", send):
+        save(numbered(1), tmp_path / "first")
+    assert (value_in(tmp_path / "first"), value_in(tmp_path / "second")) == (1, 2)
+
+
+def test_at_one_path_the_handlers_save_stays(tmp_path):
+    save(numbered(0), tmp_path)
+    handler, send = in_a_handler(lambda: save(numbered(2), tmp_path))
+    with handler, at_call(File, "write", send), pytest.raises(StorageError):
+        save(numbered(1), tmp_path)
+    assert value_in(tmp_path) == 2
+
+
+def test_threads_that_save_and_load_at_once_each_get_their_own_values(tmp_path):
+    def go_round(value):
+        for turn in range(20):
+            async_save(numbered(value), path := tmp_path / str(value)).result()
+            save(numbered(value + turn), path)
+            assert value_in(path) == value + turn
+
+    with ThreadPoolExecutor(3) as executor:
+        list(executor.map(go_round, (100, 200, 300)))
+
+
+def test_a_load_in_another_thread_does_not_change_what_is_being_written(tmp_path):
+    save(numbered(1), tmp_path / "first", alone=True)
+    with at_call(File, "write", lambda: value_in(tmp_path / "first")) as found:
+        save(numbered(2), tmp_path / "second", alone=True)
+    assert (found, value_in(tmp_path / "second")) == ([1], 2)
+
+
+def save_in_a_callback(folder):
+    with Checkpointer() as checkpointer:
+
+        def write_files(files):
+            checkpointer.start_save(numbered(2), folder / "inner").result()
+            (files / "note").touch()
+
+        checkpointer.save(numbered(1), folder / "outer", write_files=write_files)
+        checkpointer.load(state := {"t1": torch.full((100_000,), 0)}, folder / "outer", partial=True)
+    return state["t1"].unique().item(), value_in(folder / "inner")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_callback_may_save_with_the_checkpointer_that_called_it(tmp_path, ranks):
+    assert run_ranks(ranks, save_in_a_callback, tmp_path) == [(1, 2)] * ranks
+
+
+def save_in_two_threads(folder):
+    def second():
+        with pytest.raises(CheckpointError, match="another thread is saving or loading with the same ranks"):
+            save(numbered(2), folder / "second")
+        return save(numbered(3), folder / str(dist.get_rank()), alone=True)
+
+    with at_call(File, "write", second):
+        save(numbered(1), folder / "first")
+    return value_in(folder / "first"), value_in(folder / str(dist.get_rank()))
+
+
+def test_with_several_ranks_a_second_thread_is_refused_unless_it_acts_alone(tmp_path):
+    assert run_ranks(2, save_in_two_threads, tmp_path) == [(1, 3)] * 2
+
+
+def outcome(call, *arguments):
+    try:
+        call(*arguments)
+    except (CheckpointError, KeyboardInterrupt, SystemExit) as error:
+        return type(error).__name__
+    return "done"
+
+
+def signal_at_each_message(folder, number, signalled):
+    """After each, all ranks save again, as a script does that catches Ctrl-C or handles SIGTERM."""
+
+    def send():
+        if dist.get_rank() in signalled and threading.current_thread() is threading.main_thread():
+            signal.raise_signal(number)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: save(numbered(2), folder / "last"))
+    outcomes = {}
+    for name, call in {"save": save, "async_save": async_save, "load": load}.items():
+        for point in range(6):
+            save(numbered(1), folder / "c")
+            save(numbered(0), folder / "last")
+            with at_call(messages, "expect" if point % 2 else "send", send, point // 2):
+                outcomes[name, point] = outcome(call, numbered(1), folder / "c")
+            save(numbered(3), folder / "after")
+            outcomes[name, point] += f" {value_in(folder / 'last')}"
+            assert (value_in(folder / "c"), value_in(folder / "after")) == (1, 3)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return outcomes
+
+
+@pytest.mark.parametrize("signalled", [[0], [1], [0, 1]], ids=str)
+def test_after_ctrl_c_at_any_message_the_ranks_are_still_in_step(tmp_path, signalled):
+    for rank, outcomes in enumerate(run_ranks(2, signal_at_each_message, tmp_path, signal.SIGINT, signalled)):
+        for name in ("save", "async_save", "load"):
+            found = {outcomes[name, 0], outcomes[name, 1]}
+            if rank in signalled:
+                assert found == {"KeyboardInterrupt 0"}
+            else:
+                assert found == {"done 0" if name == "async_save" else "CheckpointError 0"}
+
+
+def test_with_several_ranks_a_handler_saves_when_the_call_has_ended(tmp_path):
+    for outcomes in run_ranks(2, signal_at_each_message, tmp_path, signal.SIGTERM, [0, 1]):
+        assert {found for (_, point), found in outcomes.items() if point < 2} == {"done 2"}
+
+
+def leave_in_a_callback(folder):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def ctrl_c(_):
+        if dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGINT)
+            os._exit(1)
+
+    with Checkpointer() as checkpointer:
+        outcomes = [
+            outcome(lambda: checkpointer.save(numbered(1), folder / "c", write_files=ctrl_c)),
+            outcome(lambda: checkpointer.save(numbered(1), folder / "c", commit=sys.exit)),
+        ]
+        checkpointer.save(numbered(2), folder / "c")
+    return outcomes, value_in(folder / "c")
+
+
+def test_ctrl_c_stops_a_ranks_own_work_at_once_and_the_others_hear_of_it_as_of_an_exit(tmp_path):
+    assert run_ranks(2, leave_in_a_callback, tmp_path) == [
+        (["CheckpointError", "SystemExit"], 2),
+        (["KeyboardInterrupt", "CheckpointError"], 2),
+    ]
+
+
+def test_every_held_signal_is_handled_once_even_if_a_handler_raises():
+    handled = []
+
+    def handle(number, _):
+        handled.append(number)
+        raise TimeoutError
+
+    with handling(signal.SIGUSR1, handle), handling(signal.SIGUSR2, handle):
+        with pytest.raises(TimeoutError), signals.held():
+            for number in (signal.SIGUSR2, signal.SIGUSR1, signal.SIGUSR2):
+                signal.raise_signal(number)
+            handled.append("ended")
+        assert signal.getsignal(signal.SIGUSR1) is signal.getsignal(signal.SIGUSR2) is handle
+    assert handled == ["ended", signal.SIGUSR2, signal.SIGUSR1]
+
+
+def test_a_handler_that_is_set_during_a_hold_stays_and_may_call_the_earlier_one():
+    handled = []
+    with handling(signal.SIGUSR1, lambda *_: handled.append("earlier")):
+        with signals.held():
+            earlier = signal.signal(signal.SIGUSR1, lambda *call: (handled.append("new"), earlier(*call)))
+        signal.raise_signal(signal.SIGUSR1)
+    assert handled == ["new", "earlier"]
