@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from drawbar.checkpoint import Checkpointer, CheckpointError, load, save, verify
+from drawbar.checkpoint import Checkpointer, CheckpointError, async_save, load, save, verify
 from drawbar.checkpoint.checksums import BLOCK, XXH3, checksums
 from drawbar.checkpoint.spans import Spans
 from drawbar.checkpoint.tensors import TORCH_DTYPES
@@ -143,15 +143,21 @@ def test_a_child_that_is_forked_during_the_copy_does_not_wait_for_it(tmp_path, m
     assert loaded(tmp_path / "child") == {"step": 1}
 
 
-def test_a_wait_covers_a_save_that_a_callback_starts(tmp_path, may_copy):
-    second = []
-    with Checkpointer() as checkpointer:
-        first = checkpointer.start_save(state := ones("cpu"), tmp_path / "first")
-        first.add_done_callback(lambda _: second.append(checkpointer.start_save(state, tmp_path / "second")))
-        threading.Timer(0.1, may_copy.set).start()
-        checkpointer.wait()
-        assert second[0].done()
-    verify(tmp_path / "second")
+def test_saves_whose_callbacks_start_the_next_keep_no_other_call_waiting(tmp_path):
+    stop, stopped, numbers = threading.Event(), threading.Event(), iter(range(1000))
+
+    def again(_=None):
+        if stop.is_set() or (number := next(numbers, None)) is None:
+            stopped.set()
+        else:
+            async_save({"t": torch.full((100_000,), number)}, tmp_path / "chain").add_done_callback(again)
+
+    again()
+    save({"t": torch.ones(100_000)}, tmp_path / "c")
+    went_on = not stopped.is_set()
+    stop.set()
+    assert stopped.wait(60) and went_on
+    assert loaded(tmp_path / "c")["t"].eq(1).all() and len(loaded(tmp_path / "chain")["t"].unique()) == 1
 
 
 def test_a_change_outside_the_optimizer_fails_that_save_and_ends_the_overlap(tmp_path, device, may_copy):

@@ -51,6 +51,13 @@ Phase = enum.IntEnum("Phase", ["WARM", "MAIN"])
 Best = namedtuple("Best", ["loss", "step"])
 
 
+@pytest.mark.parametrize("kind", [dict, OrderedDict, Counter])
+def test_a_mapping_keeps_its_own_keys_where_they_equal_the_saved_ones(tmp_path, kind):
+    save({"counts": kind({Best(1, 2): 5, Phase.WARM: 6})}, tmp_path / "c")
+    load({"counts": (counts := kind({Phase.WARM: 0, Best(1, 2): 0}))}, tmp_path / "c")
+    assert [(type(key), count) for key, count in counts.items()] == [(Best, 5), (Phase, 6)]
+
+
 def test_a_value_gets_the_type_of_the_one_that_it_replaces(tmp_path):
     def state(phase, step):
         return {"counts": defaultdict(int, a=step), "best": Best(torch.tensor(step), step), "phase": phase}

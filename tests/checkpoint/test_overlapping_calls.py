@@ -1,12 +1,13 @@
 """Saves and loads that begin during another: in a signal handler, a callback or a second thread."""
 
+import faulthandler
 import itertools
-import os
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -147,6 +148,18 @@ def test_with_several_ranks_a_second_thread_is_refused_unless_it_acts_alone(tmp_
     assert run_ranks(2, save_in_two_threads, tmp_path) == [(1, 3)] * 2
 
 
+def save_against_a_load(path):
+    save(numbered(1), path)
+    with pytest.raises(CheckpointError, match="rank 0 is in a save and rank 1 in a load"):
+        load({}, path) if dist.get_rank() else save(numbered(2), path)
+    load(state := {}, path)
+    return list(state)
+
+
+def test_ranks_that_make_different_calls_are_told_so_and_can_go_on(tmp_path):
+    assert run_ranks(2, save_against_a_load, tmp_path) == [["t1"]] * 2
+
+
 def outcome(call, *arguments):
     try:
         call(*arguments)
@@ -155,67 +168,88 @@ def outcome(call, *arguments):
     return "done"
 
 
+def async_save_to_its_end(*arguments):
+    async_save(*arguments).result()
+
+
+# Each call, with how many messages a rank sends on the main thread: in all, and before the data moves.
+CALLS = {save: (2, 1), async_save_to_its_end: (1, 1), load: (4, 2)}
+
+
 def signal_at_each_message(folder, number, signalled):
-    """After each, all ranks save again, as a script does that catches Ctrl-C or handles SIGTERM."""
+    """After each, all ranks save again. Gives what each call did, and whether a handler's save came."""
 
     def send():
-        if dist.get_rank() in signalled and threading.current_thread() is threading.main_thread():
+        if dist.get_rank() in signalled:
             signal.raise_signal(number)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: save(numbered(2), folder / "last"))
-    outcomes = {}
-    for name, call in {"save": save, "async_save": async_save, "load": load}.items():
-        for point in range(6):
+    outcomes = []
+    for call, (count, early) in CALLS.items():
+        for index, half in itertools.product(range(count), ("send", "expect")):
             save(numbered(1), folder / "c")
             save(numbered(0), folder / "last")
-            with at_call(messages, "expect" if point % 2 else "send", send, point // 2):
-                outcomes[name, point] = outcome(call, numbered(1), folder / "c")
+            with at_call(messages, half, send, index):
+                ended = outcome(call, numbered(1), folder / "c")
             save(numbered(3), folder / "after")
-            outcomes[name, point] += f" {value_in(folder / 'last')}"
+            outcomes.append((index < early, ended, value_in(folder / "last") == 2))
             assert (value_in(folder / "c"), value_in(folder / "after")) == (1, 3)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    return outcomes
+    return set(outcomes)
 
 
 @pytest.mark.parametrize("signalled", [[0], [1], [0, 1]], ids=str)
-def test_after_ctrl_c_at_any_message_the_ranks_are_still_in_step(tmp_path, signalled):
+def test_ctrl_c_at_any_message_fails_the_call_for_all_or_comes_after_it(tmp_path, signalled):
     for rank, outcomes in enumerate(run_ranks(2, signal_at_each_message, tmp_path, signal.SIGINT, signalled)):
-        for name in ("save", "async_save", "load"):
-            found = {outcomes[name, 0], outcomes[name, 1]}
-            if rank in signalled:
-                assert found == {"KeyboardInterrupt 0"}
-            else:
-                assert found == {"done 0" if name == "async_save" else "CheckpointError 0"}
+        early, late = ["KeyboardInterrupt"] * 2 if rank in signalled else ["CheckpointError", "done"]
+        assert outcomes == {(True, early, False), (False, late, False)}
 
 
 def test_with_several_ranks_a_handler_saves_when_the_call_has_ended(tmp_path):
     for outcomes in run_ranks(2, signal_at_each_message, tmp_path, signal.SIGTERM, [0, 1]):
-        assert {found for (_, point), found in outcomes.items() if point < 2} == {"done 2"}
+        assert outcomes == {(True, "done", True), (False, "done", True)}
 
 
-def leave_in_a_callback(folder):
+def leave_in_a_callback(folder, leave):
+    """Rank 0 waits in the framework's own collective, which rank 1 joins only after it has left the save."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def ctrl_c(_):
+    def write_files(_):
         if dist.get_rank() == 1:
-            signal.raise_signal(signal.SIGINT)
-            os._exit(1)
+            leave()
+        dist.barrier()
+        sys.exit()
 
-    with Checkpointer() as checkpointer:
-        outcomes = [
-            outcome(lambda: checkpointer.save(numbered(1), folder / "c", write_files=ctrl_c)),
-            outcome(lambda: checkpointer.save(numbered(1), folder / "c", commit=sys.exit)),
-        ]
+    checkpointer = Checkpointer()
+    ended = outcome(lambda: checkpointer.save(numbered(1), folder / "c", write_files=write_files))
+    if dist.get_rank() == 1:
+        dist.barrier()
+    with pytest.raises(CheckpointError, match=f"left an earlier save or load by {ended}"):
         checkpointer.save(numbered(2), folder / "c")
-    return outcomes, value_in(folder / "c")
+    return ended
 
 
-def test_ctrl_c_stops_a_ranks_own_work_at_once_and_the_others_hear_of_it_as_of_an_exit(tmp_path):
-    assert run_ranks(2, leave_in_a_callback, tmp_path) == [
-        (["CheckpointError", "SystemExit"], 2),
-        (["KeyboardInterrupt", "CheckpointError"], 2),
-    ]
+@pytest.mark.parametrize(
+    ("leave", "raised"),
+    [(sys.exit, "SystemExit"), (partial(signal.raise_signal, signal.SIGINT), "KeyboardInterrupt")],
+    ids=["exit", "Ctrl-C"],
+)
+def test_a_rank_leaves_a_frameworks_function_at_once_and_then_refuses_to_go_on(tmp_path, leave, raised):
+    assert run_ranks(2, leave_in_a_callback, tmp_path, leave) == ["SystemExit", raised]
+
+
+def test_a_hold_keeps_what_was_set_on_top_of_pythons_handler(tmp_path):
+    handled = []
+    with handling(signal.SIGUSR1, lambda *_: handled.append(1)), (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, all_threads=False, chain=True)
+        try:
+            with signals.held():
+                signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert len(handled) == (tmp_path / "stacks").read_text().count("most recent call first") == 2
 
 
 def test_every_held_signal_is_handled_once_even_if_a_handler_raises():

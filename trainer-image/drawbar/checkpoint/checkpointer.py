@@ -8,7 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -120,6 +120,7 @@ class Checkpointer:
         """Raises `GdsUnproven` now, rather than at the first save, if GDS is required and does not work."""
         if self._router.gds_mode == "Required":
             with self._turn() as free:
+                free._peers.call = "a check of GDS"
                 free._peers.agree(lambda: free._router.for_writing(cuda.current_gpu(), Path(directory)))
 
     def wait_for_copy(self) -> None:
@@ -129,8 +130,7 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Returns when no save is running in the background, however it ended."""
-        # A future's callback may start the next one.
-        while self._thread and self._thread.runs_elsewhere:
+        if self._thread:
             self._thread.wait()
 
     def close(self) -> None:
@@ -163,15 +163,14 @@ class Checkpointer:
         self.wait()
         group = self._met.group if self._met else default_group()
         alone = group is None or group.size() == 1
-        with nullcontext() if alone else signals.held():
-            if self._in_use.acquire(blocking=False):
-                try:
-                    self._user = threading.current_thread()
-                    self.wait()  # another thread may have started a save since
-                    yield self
-                finally:
-                    self._user = None
-                    self._in_use.release()
+        # A future's callback may have started the next save, and ranks can have no spare beside that.
+        while not alone and self._thread and self._thread.runs_elsewhere:
+            self.wait()
+        with ExitStack() as turn:
+            if not alone:
+                turn.enter_context(signals.held())
+            if self._take(turn):
+                yield self
             elif alone or self._user is threading.current_thread():
                 with Checkpointer(group=self._peers.group, gds=self._router.gds_mode, alone=alone) as spare:
                     yield spare
@@ -180,6 +179,17 @@ class Checkpointer:
                     "another thread is saving or loading with the same ranks, and their messages would mix: "
                     "give each thread a Checkpointer with a group of its own, or pass alone=True"
                 )
+
+    def _take(self, turn: ExitStack) -> bool:
+        if not self._in_use.acquire(blocking=False):
+            return False
+        if self._thread and self._thread.runs_elsewhere:  # begun since the wait, as by a future's callback
+            self._in_use.release()
+            return False
+        turn.callback(self._in_use.release)
+        self._user = threading.current_thread()
+        turn.callback(setattr, self, "_user", None)
+        return True
 
     def _new_save(self, destination: Destination, options: SaveOptions) -> Save:
         self._plan = self._plan or CachedPlan(Coordinator(self._peers.size))

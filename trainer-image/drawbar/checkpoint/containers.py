@@ -47,13 +47,15 @@ def refill(target: Any, value: Any, *, reorder: bool = True) -> Any:
 
 
 def _put_in_order(target: MutableMapping[Any, Any], keys: Iterable[Any]) -> None:
-    # A subclass may forbid pop, or store its keys under other names.
-    if isinstance(target, dict):
-        for key in (key for key in keys if dict.__contains__(target, key)):
-            if isinstance(target, OrderedDict):
-                target.move_to_end(key)
-            else:
-                dict.__setitem__(target, key, dict.pop(target, key))
+    if not isinstance(target, dict):
+        return
+    # Its own keys, since an enum's member or a named tuple is saved as the plain value that equals it.
+    own = {key: key for key in dict.keys(target)}
+    for key in (own[key] for key in keys if key in own):
+        if isinstance(target, OrderedDict):
+            target.move_to_end(key)
+        else:  # a subclass may forbid pop
+            dict.__setitem__(target, key, dict.pop(target, key))
 
 
 def _can_hold(target: Any, value: Any) -> bool:

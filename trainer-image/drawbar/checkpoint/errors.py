@@ -49,7 +49,7 @@ def as_checkpoint_error(error: BaseException) -> CheckpointError:
     converted = (
         StorageError(str(error), error.errno)
         if isinstance(error, OSError)
-        else CheckpointError(f"{type(error).__name__}: {error}".removesuffix(": "))
+        else CheckpointError(f"{type(error).__name__}: {error}")
     )
     converted.__cause__ = error
     return converted

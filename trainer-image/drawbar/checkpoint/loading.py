@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from drawbar.checkpoint import signals
 from drawbar.checkpoint.collect import check_keys
 from drawbar.checkpoint.errors import StateMismatch, malformed, storage_errors
 from drawbar.checkpoint.frameworks import call_to_its_end
@@ -55,9 +56,10 @@ def load_state(
     peers: Peers, router: Router, state: Mapping[str, Any], folder: Path, options: LoadOptions
 ) -> Loaded:
     began, moved = time.perf_counter(), router.meter.total
+    peers.call = "a load"
     load = peers.agree(lambda: _Load(peers, router, state, folder, options))
     _require_no_mixture(peers, folder, load.manifest)
-    io = peers.agree(load.read)
+    io = peers.agree(lambda: signals.unless_interrupted(load.read))
     if read_files := options.read_files:
         peers.agree(lambda: call_to_its_end(read_files, folder / FILES_FOLDER, peers))
     peers.agree(load.hand_over)

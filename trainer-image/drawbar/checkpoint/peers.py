@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from drawbar.checkpoint import messages, signals
+from drawbar.checkpoint import messages
 from drawbar.checkpoint.errors import CheckpointError, Damaged, RankLost, StorageError, as_checkpoint_error
 
 T = TypeVar("T")
@@ -29,6 +29,8 @@ class Peers:
         self.group = group
         self.rank = group.rank() if group else 0
         self.size = group.size() if group else 1
+        self.call = ""  # what this rank is doing, such as "a save"
+        self._left_by = ""
 
     @classmethod
     def of_all_ranks(cls) -> "Peers":
@@ -48,19 +50,25 @@ class Peers:
 
     def decide(self, report: Callable[[], Any], answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
         """Calls `report` on each rank, then `answer` on rank 0. Returns this rank's answer."""
+        if self._left_by:
+            raise CheckpointError(
+                f"this rank left an earlier save or load by {self._left_by}, so the ranks are out of step"
+            )
+        try:
+            return self._decide(report, answer)
+        except BaseException as error:
+            # They are not told, as that could block an exit: they may be in a collective of the caller's.
+            if self.size > 1 and not isinstance(error, Exception):
+                self._left_by = type(error).__name__
+            raise
+
+    def _decide(self, report: Callable[[], Any], answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
         own_error = None
         try:
-            with signals.interruptible():
-                message = json.dumps({"value": report()})
-        except BaseException as error:
+            message = json.dumps({"value": report(), "call": self.call})
+        except Exception as error:
             own_error = as_checkpoint_error(error)
             message = json.dumps({"error": _describe(own_error, self.rank)})
-            if not isinstance(error, Exception):
-                # The others must hear of an exit or a Ctrl-C too, or the next call would be out of step.
-                with suppress(RankLost):
-                    self._gather(message)
-                    self._scatter([message] * self.size)
-                raise
         reports = [json.loads(text) for text in self._gather(message)]
 
         answers = []
@@ -71,13 +79,11 @@ class Peers:
             answers = [json.dumps({"error": chosen})] * self.size
         elif self.rank == 0:
             try:
+                _require_one_call([entry["call"] for entry in reports])
                 answers = [json.dumps({"value": value}) for value in answer([e["value"] for e in reports])]
-            except BaseException as error:
+            except Exception as error:
                 own_error = as_checkpoint_error(error)
                 answers = [json.dumps({"error": _describe(own_error, 0)})] * self.size
-                if not isinstance(error, Exception):
-                    self._scatter(answers)
-                    raise
 
         reply = json.loads(self._scatter(answers))
         if "error" not in reply:
@@ -111,6 +117,15 @@ class Peers:
             with suppress(RankLost):
                 finish()
         return texts[0]
+
+
+def _require_one_call(calls: list[str]) -> None:
+    for rank, call in enumerate(calls):
+        if call != calls[0]:
+            raise CheckpointError(
+                f"rank 0 is in {calls[0]} and rank {rank} in {call}: all ranks must make the same calls "
+                "in the same order, unless they pass alone=True"
+            )
 
 
 def _describe(error: CheckpointError, rank: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import xxhash
 
 from drawbar import lookups, memory
-from drawbar.checkpoint import cuda
+from drawbar.checkpoint import cuda, signals
 from drawbar.checkpoint.boxes import Box
 from drawbar.checkpoint.collect import Collected, Item, collect
 from drawbar.checkpoint.coordinator import Coordinator
@@ -74,6 +75,7 @@ class Save:
 
     @not_collected()
     def begin(self, state: Mapping[str, Any], *, background: bool, overlap: bool) -> None:
+        self._peers.call = "a save"
         try:
             order = self._peers.decide(lambda: self._offer(state, background), self._give_orders)
             if (share := order["share"]) is not None:
@@ -98,9 +100,8 @@ class Save:
             if self._peers.rank:
                 lookups.refresh(self._folder)
             writer = self._writer(found, order, overlap)
-            self._write = (
-                writer.snapshot(self.copied, found.trained, order["room"]) if background else writer.write
-            )
+            snapshot = partial(writer.snapshot, self.copied, found.trained, order["room"])
+            self._write = signals.unless_interrupted(snapshot) if background else writer.write
         except Exception as error:
             # The other ranks are going ahead, and will hear of this when they have written their shards.
             self.copied.set()
@@ -192,7 +193,7 @@ class Save:
 
     def _write_shard(self) -> dict[str, Any]:
         try:
-            record, io = self._write()
+            record, io = signals.unless_interrupted(self._write)
         finally:
             del self._write
             self.copied.set()

@@ -3,16 +3,22 @@
 Python runs a handler as soon as a wait for another rank returns, so it would nearly always cut in there.
 """
 
+import ctypes
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
+from typing import TypeVar
 
+from drawbar.checkpoint.errors import CheckpointError
+
+T = TypeVar("T")
 Handler = Callable[[int, FrameType | None], object]
 
 _SIGNALS = signal.valid_signals()
+_sigaction = ctypes.CDLL(None).sigaction
 
 
 class _Hold:
@@ -44,7 +50,15 @@ class _Hold:
             self.arrived.clear()
             for number, handler in self.handlers.items():
                 if signal.getsignal(number) is self:
-                    signal.signal(number, handler)
+                    _swap_in(number, handler)
+
+
+def _swap_in(number: int, handler: Handler) -> None:
+    """`signal.signal` alone would also undo what was set on top of Python's handler, as by faulthandler."""
+    action = ctypes.create_string_buffer(512)  # opaque, and smaller on any system
+    _sigaction(number, None, action)
+    signal.signal(number, handler)
+    _sigaction(number, action, None)
 
 
 def _on_main_thread() -> bool:
@@ -59,7 +73,7 @@ def held() -> Iterator[None]:
         for number in _SIGNALS if _on_main_thread() else ():
             if callable(handler := signal.getsignal(number)):
                 hold.handlers[number] = handler
-                signal.signal(number, hold)
+                _swap_in(number, hold)
         yield
     finally:
         hold.end()
@@ -67,7 +81,7 @@ def held() -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Lets a plain Ctrl-C through the hold, once. The caller catches it, and tells the other ranks."""
+    """Lets Ctrl-C through the hold, if it has Python's own handler."""
     hold = signal.getsignal(signal.SIGINT)
     if not isinstance(hold, _Hold) or not _on_main_thread():
         yield
@@ -78,3 +92,15 @@ def interruptible() -> Iterator[None]:
         yield
     finally:
         hold.interruptible = False
+
+
+def unless_interrupted(work: Callable[[], T]) -> T:
+    """Ctrl-C fails `work` as an error would, of which all ranks hear. It is raised when the hold ends."""
+    try:
+        with interruptible():
+            return work()
+    except KeyboardInterrupt:
+        if not isinstance(hold := signal.getsignal(signal.SIGINT), _Hold):
+            raise
+        hold.arrived[signal.SIGINT] = None
+        raise CheckpointError("interrupted by Ctrl-C") from None
