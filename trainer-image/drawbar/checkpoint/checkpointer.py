@@ -67,6 +67,11 @@ class Checkpointer:
         self._met = self._met or Peers.of_all_ranks()
         return self._met
 
+    @property
+    def _world_size(self) -> int:
+        """Known before the ranks have met."""
+        return (self._met or Peers(default_group())).size
+
     def save(
         self,
         state: Mapping[str, Any],
@@ -161,8 +166,7 @@ class Checkpointer:
     def _turn(self) -> Iterator["Checkpointer"]:
         """Gives this checkpointer, or a spare one to a call that is made during another."""
         self.wait()
-        group = self._met.group if self._met else default_group()
-        alone = group is None or group.size() == 1
+        alone = self._world_size == 1
         # A future's callback may have started the next save, and ranks can have no spare beside that.
         while not alone and self._thread and self._thread.runs_elsewhere:
             self.wait()
