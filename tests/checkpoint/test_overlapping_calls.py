@@ -4,11 +4,8 @@ import faulthandler
 import itertools
 import signal
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +22,7 @@ from drawbar.checkpoint import (
     signals,
 )
 from drawbar.checkpoint.disk import File
+from tests.checkpoint.interrupts import at_call, handling, in_a_handler
 from tests.ranks import run_ranks
 
 
@@ -39,61 +37,18 @@ def value_in(path):
     return int(name[1:])
 
 
-@contextmanager
-def at_call(owner, name, act, number=0):
-    """Acts before a call of that name. Yields a list that then holds what `act` returned."""
-    real, calls, results = getattr(owner, name), itertools.count(), []
-
-    def call(*arguments):
-        if next(calls) == number:
-            results.append(act())
-        return real(*arguments)
-
-    with mock.patch.object(owner, name, call):
-        yield results
-
-
-@contextmanager
-def handling(number, handler):
-    previous = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, previous)
-
-
-def in_a_handler(function):
-    """From another thread, which waits until the main one has run `function`."""
-    entered, left = threading.Event(), threading.Event()
-
-    def handle(*_):
-        if not entered.is_set():
-            entered.set()
-            try:
-                function()
-            finally:
-                left.set()
-
-    def send():
-        # Python sleeps through a signal that comes just as it is about to wait for a lock.
-        while not left.wait(0.02):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGURG)
-
-    return handling(signal.SIGURG, handle), send
-
-
 @pytest.mark.parametrize("write", [save, lambda *call: async_save(*call).result()], ids=["save", "async"])
 def test_a_save_in_a_signal_handler_and_the_one_that_it_cut_into_are_both_whole(tmp_path, write):
-    handler, send = in_a_handler(lambda: write(numbered(2), tmp_path / "second"))
-    with handler, at_call(File, "write", send):
+    handler = in_a_handler(lambda: write(numbered(2), tmp_path / "second"))
+    with handler as send, at_call(File, "write", send):
         save(numbered(1), tmp_path / "first")
     assert (value_in(tmp_path / "first"), value_in(tmp_path / "second")) == (1, 2)
 
 
 def test_at_one_path_the_handlers_save_stays(tmp_path):
     save(numbered(0), tmp_path)
-    handler, send = in_a_handler(lambda: save(numbered(2), tmp_path))
-    with handler, at_call(File, "write", send), pytest.raises(StorageError):
+    handler = in_a_handler(lambda: save(numbered(2), tmp_path))
+    with handler as send, at_call(File, "write", send), pytest.raises(StorageError):
         save(numbered(1), tmp_path)
     assert value_in(tmp_path) == 2
 

@@ -1,10 +1,8 @@
 """Saves that name the same path and should not, or different ones."""
 
 import contextlib
-import itertools
 import logging.handlers
 import os
-from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ import torch.distributed as dist
 from drawbar.checkpoint import Checkpointer, StorageError, load, save
 from drawbar.checkpoint.destinations import AnyPath
 from drawbar.checkpoint.saving import SaveOptions
+from tests.checkpoint.interrupts import at_call
 from tests.ranks import run_ranks
 
 
@@ -22,19 +21,6 @@ def start(path, value):
     rival = Checkpointer(alone=True)._new_save(AnyPath(path), SaveOptions())
     rival.begin(state, background=False, overlap=False)
     return rival
-
-
-@contextlib.contextmanager
-def before_first(name, act):
-    real, calls = getattr(os, name), itertools.count()
-
-    def call(*arguments, **options):
-        if next(calls) == 0:
-            act()
-        return real(*arguments, **options)
-
-    with mock.patch.object(os, name, call):
-        yield
 
 
 @pytest.mark.parametrize("call", ["replace", "unlink", "rmdir"])
@@ -48,9 +34,9 @@ def test_two_saves_that_begin_together_leave_a_whole_checkpoint(tmp_path, call):
                 rival.finish()
                 committed.append(value)
 
-    with before_first("mkdir", lambda: rivals.update({1: start(tmp_path, 1)})):
+    with at_call(os, "mkdir", lambda: rivals.update({1: start(tmp_path, 1)})):
         rivals[2] = start(tmp_path, 2)
-    with before_first(call, lambda: finish(1)):
+    with at_call(os, call, lambda: finish(1)):
         finish(2)
     finish(1)
     load(state := {}, tmp_path)
@@ -59,7 +45,7 @@ def test_two_saves_that_begin_together_leave_a_whole_checkpoint(tmp_path, call):
 
 def test_a_save_is_no_failure_if_another_begins_after_its_commit(tmp_path):
     save({"t": torch.tensor(0)}, tmp_path)
-    with before_first("unlink", lambda: start(tmp_path, 2)):
+    with at_call(os, "unlink", lambda: start(tmp_path, 2)):
         save({"t": torch.tensor(1)}, tmp_path)
     load(state := {}, tmp_path)
     assert state["t"] == 1
@@ -69,7 +55,7 @@ def test_a_save_is_no_failure_if_another_begins_after_its_commit(tmp_path):
 def test_a_save_that_clears_up_during_anothers_commit_leaves_a_whole_checkpoint(tmp_path, call, kept):
     save({"t": torch.tensor(0)}, tmp_path)
     first = start(tmp_path, 1)
-    with before_first(call, lambda: start(tmp_path, 2)), contextlib.suppress(StorageError):
+    with at_call(os, call, lambda: start(tmp_path, 2)), contextlib.suppress(StorageError):
         first.finish()
     load(state := {}, tmp_path)
     assert state["t"] == kept and len(list(tmp_path.glob("*.safetensors"))) == 1

@@ -72,6 +72,10 @@ class Checkpointer:
         """Known before the ranks have met."""
         return (self._met or Peers(default_group())).size
 
+    @property
+    def _is_saving_elsewhere(self) -> bool:
+        return self._thread is not None and self._thread.runs_elsewhere
+
     def save(
         self,
         state: Mapping[str, Any],
@@ -168,7 +172,7 @@ class Checkpointer:
         self.wait()
         alone = self._world_size == 1
         # A future's callback may have started the next save, and ranks can have no spare beside that.
-        while not alone and self._thread and self._thread.runs_elsewhere:
+        while not alone and self._is_saving_elsewhere:
             self.wait()
         with ExitStack() as turn:
             if not alone:
@@ -187,7 +191,7 @@ class Checkpointer:
     def _take(self, turn: ExitStack) -> bool:
         if not self._in_use.acquire(blocking=False):
             return False
-        if self._thread and self._thread.runs_elsewhere:  # begun since the wait, as by a future's callback
+        if self._is_saving_elsewhere:  # begun since the wait, as by a future's callback
             self._in_use.release()
             return False
         turn.callback(self._in_use.release)

@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import shutil
-import string
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -100,7 +99,7 @@ class AnyPath:
     def _remove_orphans(self) -> None:
         """A commit that was cut off leaves two saves' shards, and there may be no room for a third's."""
         shards = self._shards()
-        if len({shard.name.removeprefix("rank-").lstrip(string.digits) for shard in shards}) < 2:
+        if len(set(shards.values())) < 2:
             return
         # After the listing, so that whoever moved those shards in has committed by now, or never will.
         _remove_others(self.path, hidden_prefix(self.path))
@@ -113,8 +112,9 @@ class AnyPath:
             if shard.name not in in_use:
                 shard.unlink(missing_ok=True)
 
-    def _shards(self) -> list[Path]:
-        return [entry for entry in self.path.iterdir() if _SHARD.fullmatch(entry.name)]
+    def _shards(self) -> dict[Path, str | None]:
+        """Each with its save's suffix."""
+        return {entry: match[1] for entry in self.path.iterdir() if (match := _SHARD.fullmatch(entry.name))}
 
     def commit(self) -> None:
         assert self._staging
