@@ -110,3 +110,25 @@ def test_a_rank_that_is_pinned_to_one_core_copies_in_one_thread():
     # The pinning holds for that thread alone.
     with ThreadPoolExecutor(1) as executor:
         assert executor.submit(threads_when_pinned).result() == 1
+
+
+def test_a_task_is_drawn_only_when_a_slot_is_free_for_it():
+    done = []
+
+    def tasks():
+        for task in range(300):
+            assert task - len(done) < 3
+            yield task
+
+    in_stages(tasks(), 3, stage(nothing, threads=4), stage(lambda slot, task: done.append(task)))
+    assert sorted(done) == list(range(300))
+
+
+def test_an_error_in_drawing_a_task_is_raised_once_no_thread_is_left():
+    def tasks():
+        yield from range(20)
+        raise OSError("no more")
+
+    with pytest.raises(OSError, match="no more"):
+        in_stages(tasks(), 3, stage(nothing), stage(nothing))
+    assert not lanes_running()

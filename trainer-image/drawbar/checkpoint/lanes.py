@@ -1,5 +1,6 @@
 """Runs transfers side by side, so that one thread copies or hashes while another waits for the disk."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,18 +54,21 @@ def in_stages(tasks: Iterable[Task], slots: int, first: Stage[Task], second: Sta
     """Passes each task through both stages, with a slot (a buffer's number) that is its alone meanwhile.
 
     Lanes that do both jobs fall into step when a disk completes requests in batches: all of them then hash
-    while the disk is idle. Here the disk's threads always find their next task ready. Errors are as for
-    `in_lanes`.
+    while the disk is idle. Here the disk's threads always find their next task ready. A task is drawn only
+    when a slot is free for it. Errors are as for `in_lanes`.
     """
-    waiting = list(tasks)[::-1]
-    expected = list(waiting)
+    later = iter(tasks)
+    at_once = list(itertools.islice(later, slots))
+    waiting, drawing = itertools.chain(at_once, later), threading.Lock()
+    leaders, followers = (min(stage.threads, len(at_once)) for stage in (first, second))
+    leaders_done = itertools.count(1)
     free: SimpleQueue[int | None] = SimpleQueue()
     passed: SimpleQueue[tuple[int, Task] | None] = SimpleQueue()
     for slot in range(slots):
         free.put(slot)
 
     def wake_everyone() -> None:
-        for _ in range(max(first.threads, second.threads)):
+        for _ in range(max(leaders, followers)):
             free.put(None)
             passed.put(None)
 
@@ -72,24 +76,30 @@ def in_stages(tasks: Iterable[Task], slots: int, first: Stage[Task], second: Sta
 
     def lead(index: int) -> None:
         first.begin(index)
-        for task in crew.take(waiting):
-            if (slot := free.get()) is not None and not crew.errors:
-                first.work(slot, task)
-                passed.put((slot, task))
+        while (slot := free.get()) is not None and not crew.errors:
+            with drawing:
+                try:
+                    task = next(waiting)
+                except StopIteration:
+                    free.put(slot)
+                    break
+            first.work(slot, task)
+            passed.put((slot, task))
+        if next(leaders_done) == leaders:
+            wake_everyone()
 
     def follow(index: int) -> None:
         second.begin(index)
-        for _ in crew.take(expected):
-            if (handed := passed.get()) is not None and not crew.errors:
-                second.work(*handed)
-                free.put(handed[0])
+        while (handed := passed.get()) is not None and not crew.errors:
+            second.work(*handed)
+            free.put(handed[0])
 
     # The followers start first, while a core is still free to start them.
     crew.run(
         [
             partial(job, index)
-            for job, stage in ((follow, second), (lead, first))
-            for index in range(min(stage.threads, len(waiting)))
+            for job, count in ((follow, followers), (lead, leaders))
+            for index in range(count)
         ]
     )
 

@@ -16,7 +16,7 @@ class Source(Protocol):
 
 @dataclass
 class _Entry:
-    transfers_left: int
+    weight_left: int
     source: Source | None = None
     closer: ExitStack = field(default_factory=ExitStack)
     # One for each file, as opening can be slow and must not hold up the others.
@@ -24,7 +24,11 @@ class _Entry:
 
 
 class OpenFiles(Generic[Key]):
-    """Keeps each file open from its first transfer to its last. `transfers` has its key once for each."""
+    """Keeps each file open from its first transfer to its last.
+
+    `transfers` has its key once for each. If they are yet to be cut, it is a `Counter` of the bytes to be
+    read, and each transfer gives its size as its `weight`.
+    """
 
     def __init__(
         self, transfers: Iterable[Key], opened: Callable[[Key], AbstractContextManager[Source]]
@@ -32,14 +36,14 @@ class OpenFiles(Generic[Key]):
         self._opened = opened
         self._entries = {key: _Entry(count) for key, count in Counter(transfers).items()}
 
-    def read(self, key: Key, memory: Any, size: int, offset: int) -> None:
+    def read(self, key: Key, memory: Any, size: int, offset: int, weight: int = 1) -> None:
         entry = self._entries[key]
         with entry.lock:
             source = entry.source = entry.source or entry.closer.enter_context(self._opened(key))
         source.read(memory, size, offset)
         with entry.lock:
-            entry.transfers_left -= 1
-            if not entry.transfers_left:
+            entry.weight_left -= weight
+            if not entry.weight_left:
                 entry.closer.close()
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Reads parts of a checkpoint's tensors. No byte reaches a tensor before its block's checksum has matched."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,9 +13,10 @@ from drawbar.checkpoint import cuda, disk, header
 from drawbar.checkpoint.boxes import Box, Shape
 from drawbar.checkpoint.checksums import BLOCK, checksums
 from drawbar.checkpoint.errors import malformed
-from drawbar.checkpoint.lanes import chunks, in_lanes, in_stages
+from drawbar.checkpoint.lanes import in_lanes, in_stages
 from drawbar.checkpoint.manifest import Manifest, TensorRecord, parse_tensor_type
 from drawbar.checkpoint.open_files import OpenFiles, Source
+from drawbar.checkpoint.pacing import Stretch, legs
 from drawbar.checkpoint.routes import Router, weakest
 from drawbar.checkpoint.spans import Span, Spans
 
@@ -98,10 +100,10 @@ class Reader:
             self.folder / shards[0],
             {record.algorithm for record in records},
         )
-        tasks = [
-            (rank, offset, size)
+        stretches = [
+            Stretch(rank, start, end - start)
             for rank, record in zip(spans, records, strict=False)
-            for offset, size in _transfers(spans[rank], record.size, route.chunk)
+            for start, end in _runs_of_blocks(spans[rank], record.size)
         ]
         buffers = self._router.lane_buffers(route, max(record.size for record in records))
         cuda.finish_queued_work(request.target for request in requests)
@@ -117,13 +119,16 @@ class Reader:
                 yield source
                 ios.append(route.taken(file))
 
-        files = OpenFiles((rank for rank, _, _ in tasks), opened)
+        wanted: Counter[int] = Counter()
+        for stretch in stretches:
+            wanted[stretch.rank] += stretch.size
+        files = OpenFiles(wanted, opened)
 
-        def fetch(slot: int, task: tuple[int, int, int]) -> None:
+        def fetch(slot: int, task: Stretch) -> None:
             rank, offset, size = task
-            files.read(rank, buffers[slot].memory(0, size), size, offset)
+            files.read(rank, buffers[slot].memory(0, size), size, offset, weight=size)
 
-        def deliver(slot: int, task: tuple[int, int, int]) -> None:
+        def deliver(slot: int, task: Stretch) -> None:
             rank, offset, size = task
             buffer, name = buffers[slot], self.manifest.shards[rank]
             record, path = self.manifest.files[name], self.folder / name
@@ -135,9 +140,13 @@ class Reader:
                 copy()
             self._router.meter.add(size)
 
-        stages = self._router.disk_stage(route, fetch), self._router.memory_stage(route, deliver)
+        pacer = self._router.pacer(route, self.folder, wanted.total(), writing=False)
         with closing(files):
-            in_stages(tasks, route.buffers, *stages)
+            for pace, tasks in legs(stretches, pacer):
+                fetching = self._router.disk_stage(route, fetch, pace.transfers)
+                in_stages(
+                    tasks, pace.buffers, fetching, self._router.memory_stage(route, deliver, pace.copiers)
+                )
         return weakest(ios or [route.io])
 
     def _spans(self, requests: list[Request]) -> dict[int, Spans]:
@@ -179,8 +188,8 @@ def _parts(record: TensorRecord, box: Box) -> list[_Part]:
     ]
 
 
-def _transfers(spans: Spans, file_size: int, chunk: int) -> Iterable[tuple[int, int]]:
-    """The whole blocks that hold the spans, joined into transfers."""
+def _runs_of_blocks(spans: Spans, file_size: int) -> list[list[int]]:
+    """The start and end of each run of whole blocks that holds spans."""
     runs: list[list[int]] = []
     for span in spans.all:
         start, end = span.start - span.start % BLOCK, min(file_size, span.end + -span.end % BLOCK)
@@ -188,4 +197,4 @@ def _transfers(spans: Spans, file_size: int, chunk: int) -> Iterable[tuple[int, 
             runs[-1][1] = max(runs[-1][1], end)
         else:
             runs.append([start, end])
-    return [(start + offset, size) for start, end in runs for offset, size in chunks(end - start, chunk)]
+    return runs

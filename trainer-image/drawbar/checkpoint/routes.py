@@ -14,6 +14,7 @@ from drawbar.checkpoint.buffers import Buffer, HostBuffer, idle_device_buffer
 from drawbar.checkpoint.checksums import BLOCK, DOT64, XXH3
 from drawbar.checkpoint.errors import CheckpointError, GdsUnproven
 from drawbar.checkpoint.lanes import LANES, Meter, Stage, Task
+from drawbar.checkpoint.pacing import DEEP, SHALLOW, Pace, Pacer
 from drawbar.checkpoint.snapshots import Snapshots
 from drawbar.cores import usable_cores
 
@@ -24,9 +25,6 @@ IO_VARIABLE = "DRAWBAR_CHECKPOINT_IO"
 _BEST_FIRST = ("gds", "kvikio", "direct", "buffered")
 # kvikio waits for the default stream before each transfer, so its transfers are few and large.
 _KVIKIO_CHUNK = 64 << 20
-_HOST_CHUNK = 16 << 20
-# Four are with the disk, while the others are filled or emptied.
-_HOST_BUFFERS = 7
 _CPU = torch.device("cpu")
 
 
@@ -45,7 +43,7 @@ class Route:
 
     @property
     def chunk(self) -> int:
-        return _KVIKIO_CHUNK if self.uses_kvikio else _HOST_CHUNK
+        return _KVIKIO_CHUNK if self.uses_kvikio else DEEP.chunk
 
     @property
     def stride(self) -> int:
@@ -54,7 +52,11 @@ class Route:
 
     @property
     def buffers(self) -> int:
-        return LANES if self.uses_kvikio else _HOST_BUFFERS
+        return LANES if self.uses_kvikio else DEEP.buffers
+
+    @property
+    def pace(self) -> Pace:
+        return DEEP._replace(chunk=self.chunk, buffers=self.buffers)
 
     @property
     def algorithm(self) -> str:
@@ -82,8 +84,9 @@ class Router:
         self.meter = Meter()
         self.streams = cuda.Streams()
         # The buffers of a blocking save would take as much as a small copy.
-        self.snapshots = Snapshots(always_allowed=_HOST_BUFFERS * _HOST_CHUNK)
+        self.snapshots = Snapshots(always_allowed=DEEP.buffers * DEEP.chunk)
         self._causes: dict[tuple[int, torch.device, object], str] = {}
+        self._pacers: dict[tuple[int, Route, bool], Pacer] = {}
         self._lane_buffers: list[HostBuffer] = []
 
     def for_writing(self, gpu: torch.device | None, directory: Path) -> Route:
@@ -130,14 +133,20 @@ class Router:
                 logger.info("GPUDirect Storage does not work at %s: %s", path, self._causes[key])
         return self._causes[key]
 
+    def pacer(self, route: Route, directory: Path, size: int, *, writing: bool) -> Pacer:
+        """For moving `size` bytes through the lane buffers. It knows the rates of earlier calls."""
+        if route.uses_kvikio or size < DEEP.trial + SHALLOW.trial:
+            return Pacer(route.pace)
+        return self._pacers.setdefault((directory.stat().st_dev, route, writing), Pacer(DEEP, SHALLOW))
+
     def memory_stage(
         self, route: Route, work: Callable[[int, Task], None], lanes: int = LANES
     ) -> Stage[Task]:
         """For copying and hashing. Threads beyond the cores would keep the disk's threads waiting for one."""
         return self._stage(route, "memory", min(lanes, usable_cores()), work)
 
-    def disk_stage(self, route: Route, work: Callable[[int, Task], None]) -> Stage[Task]:
-        return self._stage(route, "disk", LANES, work)
+    def disk_stage(self, route: Route, work: Callable[[int, Task], None], lanes: int = LANES) -> Stage[Task]:
+        return self._stage(route, "disk", lanes, work)
 
     def _stage(self, route: Route, name: str, threads: int, work: Callable[[int, Task], None]) -> Stage[Task]:
         def begin(index: int) -> None:

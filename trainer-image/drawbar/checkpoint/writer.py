@@ -14,6 +14,7 @@ from drawbar.checkpoint.errors import CheckpointError
 from drawbar.checkpoint.header import lay_out
 from drawbar.checkpoint.lanes import LANES, chunks, in_lanes, in_stages
 from drawbar.checkpoint.manifest import FileRecord
+from drawbar.checkpoint.pacing import Pacer, Stretch, legs
 from drawbar.checkpoint.routes import Route, Router
 from drawbar.checkpoint.spans import Span, Spans
 from drawbar.checkpoint.values import dtype_name
@@ -57,7 +58,9 @@ class ShardWriter:
 
     def write(self) -> Written:
         """Reads the live tensors, so nothing may change them until it returns."""
-        return self._write_chunks(self._through_lane_buffers(self._spans(self._pieces, with_header=True)))
+        prepare = self._through_lane_buffers(self._spans(self._pieces, with_header=True))
+        pacer = self._router.pacer(self._route, self._path.parent, self._layout.size, writing=True)
+        return self._write_chunks(prepare, pacer)
 
     def _through_lane_buffers(self, spans: Spans) -> Prepare:
         buffers = self._router.lane_buffers(self._route, self._layout.size)
@@ -141,7 +144,8 @@ class ShardWriter:
             try:
                 # Starting the writers takes the GIL from the copy, for which the optimizer may be waiting.
                 ready[0].wait()
-                written = self._write_chunks(when_ready, lanes)
+                # Beside the training, a rate says little, and small transfers would take the GIL more often.
+                written = self._write_chunks(when_ready, Pacer(self._route.pace._replace(copiers=lanes)))
             finally:
                 copier.join()
             if errors:
@@ -185,25 +189,25 @@ class ShardWriter:
 
         in_lanes(parts, lane, lanes)
 
-    def _write_chunks(self, prepare: Prepare, lanes: int = LANES) -> Written:
-        route, size = self._route, self._layout.size
+    def _write_chunks(self, prepare: Prepare, pacer: Pacer) -> Written:
+        router, route, size = self._router, self._route, self._layout.size
         sums = {}
         prepared = {}
 
-        def stage(slot: int, task: tuple[int, int]) -> None:
-            prepared[slot], sums[task[0]] = prepare(slot, *task)
+        def stage(slot: int, task: Stretch) -> None:
+            prepared[slot], sums[task.offset] = prepare(slot, task.offset, task.size)
 
-        def store(slot: int, task: tuple[int, int]) -> None:
-            offset, count = task
-            target.write(prepared.pop(slot), count, offset)
-            self._router.meter.add(count)
+        def store(slot: int, task: Stretch) -> None:
+            target.write(prepared.pop(slot), task.size, task.offset)
+            router.meter.add(task.size)
 
-        stages = self._router.memory_stage(route, stage, lanes), self._router.disk_stage(route, store)
         with (
             disk.created(self._path, size, route.io == "direct") as file,
             route.over(file, writing=True) as target,
         ):
-            in_stages(chunks(size, route.chunk), route.buffers, *stages)
+            for pace, tasks in legs([Stretch(0, 0, size)], pacer):
+                staging = router.memory_stage(route, stage, pace.copiers)
+                in_stages(tasks, pace.buffers, staging, router.disk_stage(route, store, pace.transfers))
         record = FileRecord(size, route.algorithm, "".join(sums[offset] for offset in sorted(sums)))
         return record, route.taken(file)
 
