@@ -173,9 +173,7 @@ def test_a_save_in_the_background_keeps_the_deep_queue(tmp_path, transfers, smal
     assert transfers["write"].count(2 * MIB) == 30
 
 
-def test_a_flipped_bit_in_a_shallow_transfer_reaches_no_tensor(
-    tmp_path, transfers, small_chunks
-):
+def test_a_flipped_bit_in_a_shallow_transfer_reaches_no_tensor(tmp_path, transfers, small_chunks):
     with Checkpointer() as checkpointer:
         checkpointer.save({"x": torch.zeros(60 * MIB, dtype=torch.uint8)}, tmp_path / "c")
         verify(tmp_path / "c")
