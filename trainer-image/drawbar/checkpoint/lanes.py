@@ -95,13 +95,8 @@ def in_stages(tasks: Iterable[Task], slots: int, first: Stage[Task], second: Sta
             free.put(handed[0])
 
     # The followers start first, while a core is still free to start them.
-    crew.run(
-        [
-            partial(job, index)
-            for job, count in ((follow, followers), (lead, leaders))
-            for index in range(count)
-        ]
-    )
+    following = [partial(follow, index) for index in range(followers)]
+    crew.run(following + [partial(lead, index) for index in range(leaders)])
 
 
 class _Crew:

@@ -144,9 +144,8 @@ class Reader:
         with closing(files):
             for pace, tasks in legs(stretches, pacer):
                 fetching = self._router.disk_stage(route, fetch, pace.transfers)
-                in_stages(
-                    tasks, pace.buffers, fetching, self._router.memory_stage(route, deliver, pace.copiers)
-                )
+                delivering = self._router.memory_stage(route, deliver, pace.copiers)
+                in_stages(tasks, pace.buffers, fetching, delivering)
         return weakest(ios or [route.io])
 
     def _spans(self, requests: list[Request]) -> dict[int, Spans]:
