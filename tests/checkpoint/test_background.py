@@ -160,6 +160,22 @@ def test_saves_whose_callbacks_start_the_next_keep_no_other_call_waiting(tmp_pat
     assert loaded(tmp_path / "c")["t"].eq(1).all() and len(loaded(tmp_path / "chain")["t"].unique()) == 1
 
 
+@pytest.mark.parametrize("end", [Checkpointer.close, Checkpointer.drop_group])
+def test_the_end_of_a_checkpointer_waits_for_a_save_that_a_callback_has_started(tmp_path, may_copy, end):
+    may_commit, chained = threading.Event(), []
+
+    def start_next(_):
+        chained.append(checkpointer.start_save(ones("cpu"), tmp_path / "next"))
+        threading.Timer(0.2, may_copy.set).start()
+
+    with Checkpointer() as checkpointer:
+        checkpointer.start_save({}, tmp_path / "c", commit=may_commit.wait).add_done_callback(start_next)
+        threading.Timer(0.2, may_commit.set).start()
+        end(checkpointer)
+        assert chained[0].done()
+    assert loaded(tmp_path / "next")["model"]["weight"].eq(1).all()
+
+
 def test_a_change_outside_the_optimizer_fails_that_save_and_ends_the_overlap(tmp_path, device, may_copy):
     state = ones(device)
     with Checkpointer() as checkpointer, torch.no_grad():

@@ -138,13 +138,18 @@ class Checkpointer:
             self._thread.wait_for_copy()
 
     def wait(self) -> None:
-        """Returns when no save is running in the background, however it ended."""
+        """Returns when the latest save in the background has ended, however it did."""
         if self._thread:
             self._thread.wait()
 
-    def close(self) -> None:
-        """Waits, and frees the buffers."""
+    def _wait_until_idle(self) -> None:
         self.wait()
+        while self._is_saving_elsewhere:  # a future's callback has started the next save
+            self.wait()
+
+    def close(self) -> None:
+        """Waits for all saves, and frees the buffers."""
+        self._wait_until_idle()
         self._router.release()
         if self._hook:
             self._hook.remove()
@@ -155,7 +160,7 @@ class Checkpointer:
 
         A later save or load makes a new group, of all ranks.
         """
-        self.wait()
+        self._wait_until_idle()
         if self._met and self._met.group is not None:
             self._met.group = None  # the traceback of a failed save may still hold these peers
             self._met = self._plan = None
@@ -171,11 +176,9 @@ class Checkpointer:
         """Gives this checkpointer, or a spare one to a call that is made during another."""
         self.wait()
         alone = self._world_size == 1
-        # A future's callback may have started the next save, and ranks can have no spare beside that.
-        while not alone and self._is_saving_elsewhere:
-            self.wait()
         with ExitStack() as turn:
             if not alone:
+                self._wait_until_idle()  # ranks can have no spare beside a save
                 turn.enter_context(signals.held())
             if self._take(turn):
                 yield self
