@@ -1,6 +1,7 @@
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -132,3 +133,14 @@ def test_an_error_in_drawing_a_task_is_raised_once_no_thread_is_left():
     with pytest.raises(OSError, match="no more"):
         in_stages(tasks(), 3, stage(nothing), stage(nothing))
     assert not lanes_running()
+
+
+def test_one_thread_at_a_time_draws_a_task():
+    def tasks():
+        for task in range(50):
+            time.sleep(0.001)  # a generator refuses a second caller meanwhile
+            yield task
+
+    done = []
+    in_stages(tasks(), 7, stage(nothing, threads=4), stage(lambda slot, task: done.append(task)))
+    assert sorted(done) == list(range(50))

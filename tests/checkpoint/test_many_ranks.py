@@ -3,12 +3,13 @@
 import datetime
 import json
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from drawbar.checkpoint import Damaged, read_manifest
+from drawbar.checkpoint import Damaged, disk, read_manifest
 from drawbar.checkpoint import export as exporting
 from drawbar.checkpoint.boxes import Box
 from drawbar.checkpoint.coordinator import Coordinator
@@ -127,6 +128,28 @@ def calls_to_load_one_share(folder, ranks):
 def test_a_rank_among_32_does_hardly_more_to_find_its_part_than_one_of_two(tmp_path):
     few, many = (calls_to_load_one_share(tmp_path / str(ranks), ranks) for ranks in (2, 32))
     assert many < 1.5 * few
+
+
+def descriptors():
+    return len(list(Path("/proc/self/fd").iterdir()))
+
+
+def test_a_load_keeps_a_shard_open_only_while_it_reads_from_it(tmp_path, monkeypatch):
+    weights = numbered(3, 24 * 32, 16384)
+    manifest = read_manifest(folder := save_by_rows(tmp_path / "c", weights, 24))
+    # A gap in each shard, so that it is read in two runs.
+    targets = {name: torch.zeros(weights[name].shape) for name in ("w0", "w2")}
+    requests = [Request(n, manifest.tensors[n], Box.whole(tuple(t.shape)), t) for n, t in targets.items()]
+    before, open_files, read = descriptors(), [], disk.File.read
+
+    def counting(*arguments):
+        open_files.append(descriptors() - before)
+        read(*arguments)
+
+    monkeypatch.setattr(disk.File, "read", counting)
+    Reader(Router(), folder, manifest).read(requests)
+    assert all(torch.equal(target, weights[name]) for name, target in targets.items())
+    assert max(open_files) < 16
 
 
 def test_tensors_that_are_cut_alike_each_need_room_in_the_files(tmp_path):

@@ -3,11 +3,12 @@
 import itertools
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
-from drawbar.checkpoint import Checkpointer, Damaged, disk, pacing, routes, verify
+from drawbar.checkpoint import Checkpointer, Damaged, disk, lanes, pacing, reader, routes, verify, writer
 from drawbar.checkpoint.pacing import DEEP, SHALLOW, Pacer, Stretch, legs
 from drawbar.checkpoint.routes import Route, Router
 from tests.checkpoint.states import random_tensor
@@ -40,13 +41,38 @@ def test_storage_that_is_slower_than_memory_never_gets_a_shallow_queue(rate):
 
 
 @pytest.mark.parametrize(("deep", "shallow"), [(7, 10), (2.5, 3), (3, 20), (7, 4.5), (25, 6), (2.5, 0.3)])
-def test_trials_cost_at_most_a_twentieth_beside_the_faster_pace_alone(deep, shallow):
-    assert Storage(deep, shallow).move(200).total() <= 1.05 * 200 / max(deep, shallow)
+def test_trials_take_at_most_7_percent_in_the_long_run(deep, shallow):
+    storage = Storage(deep, shallow)
+    storage.move(50)
+    assert storage.move(200).total() <= 1.07 * 200 / max(deep, shallow)
 
 
 def test_the_first_call_already_gains():
     spent = Storage(deep=7, shallow=10).move(1.5)
-    assert spent[DEEP] == pytest.approx(240 / 1024 / 7)
+    assert spent.total() < 0.8 * 1.5 / 7
+
+
+@pytest.mark.parametrize("stall", range(0, 120, 3))
+def test_a_stall_does_not_make_a_slower_shallow_queue_look_good(stall):
+    assert Storage(deep=25, shallow=6).move(8, [stall]).total() <= 1.05 * 8 / 25 + 0.05
+
+
+def test_a_slow_start_does_not_hold_fast_storage_to_a_shallow_queue():
+    storage = Storage(deep=3, shallow=6)
+    storage.move(0.4)
+    storage.rates[DEEP] = 25
+    assert storage.move(8)[SHALLOW] < 0.3
+
+
+def test_a_shallow_queue_that_has_lost_must_earn_its_patience_again():
+    storage = Storage(deep=7, shallow=10)
+    storage.move(50)
+    storage.rates[SHALLOW] = 4
+    storage.move(1)
+    storage.rates[SHALLOW] = 10
+    assert storage.move(2).keys() == {DEEP, SHALLOW}
+    assert storage.pacer.pace == SHALLOW
+    assert DEEP in storage.move(1)
 
 
 def test_a_pace_that_has_become_the_slower_is_left_within_three_windows():
@@ -60,8 +86,8 @@ def test_a_pace_that_has_become_the_faster_is_found():
     storage = Storage(deep=7, shallow=4)
     storage.move(1)
     storage.rates[SHALLOW] = 10
-    storage.move(2)
-    assert storage.move(2).keys() == {SHALLOW}
+    spent = storage.move(20)
+    assert spent[SHALLOW] > 0.75 * spent.total()
 
 
 def test_a_shallow_queue_is_left_when_the_storage_slows_down():
@@ -75,13 +101,13 @@ def test_a_shallow_queue_is_left_when_the_storage_slows_down():
 @pytest.mark.parametrize(("stalls", "paces"), [([50], {SHALLOW}), ([50, 58], {SHALLOW, DEEP})])
 def test_one_slow_window_changes_nothing(stalls, paces):
     storage = Storage(deep=7, shallow=10)
-    storage.move(1)
-    assert storage.move(1, stalls).keys() == paces
+    storage.move(4.5)
+    assert storage.move(0.5, stalls).keys() == paces
 
 
 def test_the_time_between_two_calls_is_no_part_of_a_rate():
     storage = Storage(deep=7, shallow=10)
-    storage.move(1)
+    storage.move(0.5)
     for _ in range(5):
         storage.now += 600
         assert storage.move(50 / 1024).keys() == {SHALLOW}
@@ -107,30 +133,32 @@ def test_the_transfers_tile_the_stretches_in_order_whatever_the_rates(seed):
     assert paces == {DEEP, SHALLOW}
 
 
-def test_rates_are_kept_apart_for_each_direction_and_route(tmp_path):
+def test_rates_are_kept_apart_for_each_direction_route_and_volume(tmp_path):
     router = Router()
 
     def pacers():
-        cases = itertools.product(["direct", "buffered"], [True, False])
-        return [router.pacer(Route(io, None), tmp_path, GIB, writing=writing) for io, writing in cases]
+        cases = itertools.product(["direct", "buffered"], [tmp_path, Path("/dev")], [True, False])
+        return [router.pacer(Route(io, None), folder, GIB, writing=writing) for io, folder, writing in cases]
 
-    assert len(set(pacers())) == 4
+    assert len(set(pacers())) == 8
     assert pacers() == pacers()
 
 
-@pytest.mark.parametrize(("io", "size"), [("gds", 100 * GIB), ("kvikio", 100 * GIB), ("direct", 200 * MIB)])
+@pytest.mark.parametrize(("io", "size"), [("gds", 100 * GIB), ("kvikio", 100 * GIB), ("direct", GIB - 1)])
 def test_kvikio_and_small_shards_keep_their_pace(tmp_path, io, size):
     route = Route(io, None)
     pacer = Router().pacer(route, tmp_path, size, writing=True)
-    pacer.record(GIB, 0.1)
+    for _ in range(2):
+        pacer.record(GIB, 0.1)
     assert (pacer.pace.chunk, pacer.pace.buffers) == (route.chunk, route.buffers)
 
 
 @pytest.fixture
 def transfers(monkeypatch):
-    """Has the pace change after every window. Gives the sizes that were written and that were read."""
-    monkeypatch.setattr(pacing, "FAST", 0)
-    monkeypatch.setattr(pacing, "PATIENCE", 0)
+    """Has the pace change as often as it can. Gives the sizes that were written and that were read."""
+    monkeypatch.setattr(routes, "SMALLEST", 0)
+    for name in ("FAST", "PATIENCE", "FIRST_PATIENCE"):
+        monkeypatch.setattr(pacing, name, 0)
     sizes = {"write": [], "read": []}
 
     def noting(name, real):
@@ -153,7 +181,7 @@ def small_chunks(monkeypatch, transfers):
 
 def test_a_state_comes_back_exactly_across_changes_of_pace(tmp_path, transfers, device):
     state = {
-        "plain": random_tensor((250 * MIB + 3,), torch.uint8).to(device),
+        "plain": random_tensor((378 * MIB + 3,), torch.uint8).to(device),
         "strided": random_tensor((3001, 5003), torch.int32, seed=1).to(device).t(),
         "last": random_tensor((20 * MIB + 1,), torch.int16, seed=2).to(device),
     }
@@ -164,7 +192,26 @@ def test_a_state_comes_back_exactly_across_changes_of_pace(tmp_path, transfers, 
     assert all(torch.equal(loaded[key], state[key]) for key in state)
     for sizes in transfers.values():
         assert sizes.count(SHALLOW.chunk) == 11
-        assert sizes.count(DEEP.chunk) > 15
+        assert sizes.count(DEEP.chunk) > 23
+
+
+def test_each_direction_begins_deep_and_each_pace_has_its_own_buffers_and_threads(
+    tmp_path, monkeypatch, small_chunks
+):
+    monkeypatch.setattr(routes, "usable_cores", lambda: 16)
+    shapes = []
+
+    def noting(tasks, slots, first, second):
+        shapes.append((slots, first.threads, second.threads))
+        lanes.in_stages(tasks, slots, first, second)
+
+    for module in (reader, writer):
+        monkeypatch.setattr(module, "in_stages", noting)
+    state = {"x": torch.ones(50 * MIB, dtype=torch.uint8)}
+    with Checkpointer() as checkpointer:
+        checkpointer.save(state, tmp_path / "c")
+        checkpointer.load(state, tmp_path / "c")
+    assert shapes == [(7, 4, 4), (3, 1, 2), (7, 4, 4), (3, 2, 1)]
 
 
 def test_a_save_in_the_background_keeps_the_deep_queue(tmp_path, transfers, small_chunks):
@@ -178,7 +225,7 @@ def test_a_flipped_bit_in_a_shallow_transfer_reaches_no_tensor(tmp_path, transfe
         checkpointer.save({"x": torch.zeros(60 * MIB, dtype=torch.uint8)}, tmp_path / "c")
         verify(tmp_path / "c")
         with (tmp_path / "c/rank-00000.safetensors").open("r+b") as shard:
-            shard.seek(35 * MIB + 17)
+            shard.seek(51 * MIB + 17)
             shard.write(b"\x01")
         loaded = {"x": torch.zeros(60 * MIB, dtype=torch.uint8)}
         with pytest.raises(Damaged):

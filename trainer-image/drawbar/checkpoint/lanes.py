@@ -81,7 +81,6 @@ def in_stages(tasks: Iterable[Task], slots: int, first: Stage[Task], second: Sta
                 try:
                     task = next(waiting)
                 except StopIteration:
-                    free.put(slot)
                     break
             first.work(slot, task)
             passed.put((slot, task))

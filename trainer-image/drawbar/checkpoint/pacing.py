@@ -36,8 +36,12 @@ DEEP = Pace(chunk=16 << 20, buffers=7, transfers=LANES, copiers=LANES)
 SHALLOW = Pace(chunk=4 << 20, buffers=3, transfers=2, copiers=1)
 # In bytes a second. Below this, it is not memory that holds the storage back.
 FAST = 2 << 30
+# In bytes. A trial would be too large a part of a smaller save or load.
+SMALLEST = 1 << 30
 # The faster pace goes on for this many times as long as a trial of the other would take.
 PATIENCE = 24
+# A shallow queue earns that by doubling, as it can be several times slower if chosen during a stall.
+FIRST_PATIENCE = 3
 
 
 class Stretch(NamedTuple):
@@ -57,21 +61,30 @@ class Pacer:
         self._other_rate = math.inf  # so that it is tried
         self._last_rate = 0.0
         self._seconds = 0.0
+        self._shallow_patience = FIRST_PATIENCE
 
     def record(self, size: int, seconds: float) -> None:
         """Takes one window at the present pace, and may change that."""
-        latest = size / max(seconds, 1e-9)
-        # One slow window is mostly a hiccup.
-        rate, self._last_rate = max(latest, self._last_rate), latest
+        before, self._last_rate = self._last_rate, size / max(seconds, 1e-9)
         self._seconds += seconds
-        if self._other and self._should_try(self._other, rate):
-            self.pace, self._other, self._other_rate = self._other, self.pace, rate
-            self._last_rate = self._seconds = 0.0
+        # One slow window is mostly a hiccup, so the deep queue, which is the safe one, always gets two.
+        if not self._other or (self.pace == self._deep and not before):
+            return
+        rate = max(before, self._last_rate)
+        trials = self._seconds * self._other_rate / self._other.trial
+        if self.pace == self._deep:
+            if rate >= FAST and (rate < self._other_rate or trials > PATIENCE):
+                self._change(self._other, rate)
+        elif rate < self._other_rate:
+            self._shallow_patience = FIRST_PATIENCE
+            self._change(self._other, rate)
+        elif trials > self._shallow_patience:
+            self._shallow_patience = min(2 * self._shallow_patience, PATIENCE)
+            self._change(self._other, rate)
 
-    def _should_try(self, other: Pace, rate: float) -> bool:
-        if rate < FAST:
-            return other == self._deep
-        return self._other_rate > rate or self._seconds > PATIENCE * other.trial / self._other_rate
+    def _change(self, pace: Pace, rate: float) -> None:
+        self.pace, self._other, self._other_rate = pace, self.pace, rate
+        self._last_rate = self._seconds = 0.0
 
 
 def legs(

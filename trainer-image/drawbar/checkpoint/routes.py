@@ -14,7 +14,7 @@ from drawbar.checkpoint.buffers import Buffer, HostBuffer, idle_device_buffer
 from drawbar.checkpoint.checksums import BLOCK, DOT64, XXH3
 from drawbar.checkpoint.errors import CheckpointError, GdsUnproven
 from drawbar.checkpoint.lanes import LANES, Meter, Stage, Task
-from drawbar.checkpoint.pacing import DEEP, SHALLOW, Pace, Pacer
+from drawbar.checkpoint.pacing import DEEP, SHALLOW, SMALLEST, Pace, Pacer
 from drawbar.checkpoint.snapshots import Snapshots
 from drawbar.cores import usable_cores
 
@@ -135,7 +135,7 @@ class Router:
 
     def pacer(self, route: Route, directory: Path, size: int, *, writing: bool) -> Pacer:
         """For moving `size` bytes through the lane buffers. It knows the rates of earlier calls."""
-        if route.uses_kvikio or size < DEEP.trial + SHALLOW.trial:
+        if route.uses_kvikio or size < SMALLEST:
             return Pacer(route.pace)
         return self._pacers.setdefault((directory.stat().st_dev, route, writing), Pacer(DEEP, SHALLOW))
 
