@@ -3,7 +3,6 @@
 import datetime
 import json
 import tracemalloc
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +21,7 @@ from drawbar.checkpoint.writer import Piece, ShardWriter
 from tests.checkpoint.calls import counted
 from tests.checkpoint.plans import by_rows, planned, replica, sent
 from tests.checkpoint.test_damage import rewrite
+from tests.descriptors import open_descriptors
 
 MIB = 1 << 20
 
@@ -130,20 +130,16 @@ def test_a_rank_among_32_does_hardly_more_to_find_its_part_than_one_of_two(tmp_p
     assert many < 1.5 * few
 
 
-def descriptors():
-    return len(list(Path("/proc/self/fd").iterdir()))
-
-
 def test_a_load_keeps_a_shard_open_only_while_it_reads_from_it(tmp_path, monkeypatch):
     weights = numbered(3, 24 * 32, 16384)
     manifest = read_manifest(folder := save_by_rows(tmp_path / "c", weights, 24))
     # A gap in each shard, so that it is read in two runs.
     targets = {name: torch.zeros(weights[name].shape) for name in ("w0", "w2")}
     requests = [Request(n, manifest.tensors[n], Box.whole(tuple(t.shape)), t) for n, t in targets.items()]
-    before, open_files, read = descriptors(), [], disk.File.read
+    before, open_files, read = open_descriptors(), [], disk.File.read
 
     def counting(*arguments):
-        open_files.append(descriptors() - before)
+        open_files.append(open_descriptors() - before)
         read(*arguments)
 
     monkeypatch.setattr(disk.File, "read", counting)

@@ -6,7 +6,6 @@ import shutil
 import sys
 import threading
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from drawbar.checkpoint import Checkpointer, StorageError
 from drawbar.checkpoint.garbage import not_collected
 from tests.checkpoint.calls import counted
 from tests.checkpoint.states import Net, train
+from tests.descriptors import open_descriptors
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -70,7 +70,7 @@ def held():
     return {
         "objects": len(gc.get_objects()),
         "threads": threading.active_count(),
-        "files": len(list(Path("/proc/self/fd").iterdir())),
+        "files": open_descriptors(),
         "GPU bytes": torch.cuda.memory_allocated(),
     }
 

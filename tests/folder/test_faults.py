@@ -13,7 +13,6 @@ import stat
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ import torch
 import drawbar
 from drawbar import checkpoint
 from drawbar.folder import committed_steps, step_name
+from tests.descriptors import open_descriptors
 from tests.ranks import run_ranks, start_process
 from tests.run.support import Agent, checkpointing, rank, until
 
@@ -196,7 +196,7 @@ def test_a_planned_stop_on_a_full_disk_says_that_its_step_is_lost(disk, capsys):
 def growth_over_many_saves(root):
     def held():
         gc.collect()
-        return len(gc.get_objects()), threading.active_count(), len(list(Path("/proc/self/fd").iterdir()))
+        return len(gc.get_objects()), threading.active_count(), open_descriptors()
 
     with drawbar.Run(count=Count(), directory=root, every_steps=1) as run:
         list(run.steps(10))
